@@ -1,0 +1,11 @@
+kvdepot_library(common
+  SOURCES hash.cc sockets.cc text.cc
+  CUDA_SOURCES cuda.cc
+  LINKS absl::any_invocable absl::cleanup absl::statusor absl::strings absl::synchronization
+        absl::time fmt::fmt OpenSSL::Crypto Threads::Threads)
+target_include_directories(kvdepot_common PUBLIC ${PROJECT_SOURCE_DIR} include)
+target_compile_definitions(kvdepot_common PUBLIC KVDEPOT_VERSION="${PROJECT_VERSION}")
+if(KVDEPOT_HAS_CUDA)
+  # The static runtime loads the driver on first use, so programs start without one.
+  target_link_libraries(kvdepot_common PUBLIC CUDA::cudart_static)
+endif()

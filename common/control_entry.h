@@ -1,0 +1,82 @@
+// The words in shared memory through which a worker orders and revokes one transfer. They work
+// while the other process is frozen. The layout is part of the protocol: see docs/protocol.md.
+
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "kvdepot/key.h"
+
+namespace kvdepot {
+
+// The worker opens an entry under a fresh serial. Before the daemon writes to any chunk it claims
+// that chunk here, and it cannot claim once the worker has revoked. So after Revoke() only the
+// chunks still claimed can change, and that range only shrinks.
+class alignas(64) ControlEntry {
+ public:
+  static constexpr uint32_t kMaxSerial = (1U << 29) - 1;
+
+  // The worker's side.
+
+  // Requires that nothing is claimed by a live daemon.
+  void Open(uint32_t serial) { claim_ = uint64_t{serial} << kSerialShift; }
+  void Revoke(uint32_t serial) {
+    uint64_t word = claim_;
+    while (SerialOf(word) == serial && !claim_.compare_exchange_weak(word, word | kRevoked)) {
+    }
+  }
+  ChunkRange Claimed(uint32_t serial) const {
+    const uint64_t word = claim_;
+    if (SerialOf(word) != serial) return {};
+    return {.first = static_cast<uint32_t>(word & kChunkMask),
+            .end = static_cast<uint32_t>((word >> kEndShift) & kChunkMask)};
+  }
+  // Writing the serial here, from the CPU or from a stream, marks the ordering point.
+  std::atomic<uint32_t>& ready() { return ready_; }
+  bool SlotsWereRead(uint32_t serial) const { return slots_read_ == serial; }
+
+  // The daemon's side.
+
+  bool IsReady(uint32_t serial) const { return ready_ == serial; }
+  // If this holds after a copy has ended, the worker had not yet reused what the copy read.
+  bool IsLive(uint32_t serial) const {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return IsLive(claim_, serial);
+  }
+  // Replaces the claimed range. Fails if the transfer was revoked.
+  bool Claim(uint32_t serial, ChunkRange chunks) {
+    uint64_t word = claim_;
+    return IsLive(word, serial) && claim_.compare_exchange_strong(word, With(word, chunks));
+  }
+  // Narrows the claimed range, revoked or not.
+  void Narrow(uint32_t serial, ChunkRange chunks) {
+    uint64_t word = claim_;
+    // An honest worker changes the word at most once, so a second try is the last.
+    for (int attempt = 0; attempt < 2 && SerialOf(word) == serial; ++attempt) {
+      if (claim_.compare_exchange_strong(word, With(word, chunks))) return;
+    }
+  }
+  void MarkSlotsRead(uint32_t serial) { slots_read_ = serial; }
+
+ private:
+  static constexpr int kEndShift = 17;
+  static constexpr int kSerialShift = 34;
+  static constexpr uint64_t kChunkMask = (1U << kEndShift) - 1;
+  static constexpr uint64_t kRevoked = uint64_t{1} << 63;
+
+  static uint32_t SerialOf(uint64_t word) { return (word >> kSerialShift) & kMaxSerial; }
+  static bool IsLive(uint64_t word, uint32_t serial) { return word >> kSerialShift == serial; }
+  static uint64_t With(uint64_t word, ChunkRange chunks) {
+    return (word >> kSerialShift << kSerialShift) | uint64_t{chunks.end} << kEndShift |
+           chunks.first;
+  }
+
+  std::atomic<uint64_t> claim_;
+  std::atomic<uint32_t> ready_;
+  std::atomic<uint32_t> slots_read_;
+};
+
+static_assert(sizeof(ControlEntry) == 64 && std::atomic<uint64_t>::is_always_lock_free);
+
+}  // namespace kvdepot

@@ -1,0 +1,68 @@
+#include "common/cuda.h"
+
+#include <absl/strings/escaping.h>
+
+#include <string_view>
+
+namespace kvdepot::cuda {
+namespace {
+
+absl::Status Failure(bool out_of_memory, std::string_view call, const char* reason) {
+  return {out_of_memory ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
+          fmt::format("{} failed: {}", call.substr(0, call.find('(')), reason)};
+}
+
+}  // namespace
+
+absl::Status Check(cudaError_t error, const char* call) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  (void)cudaGetLastError();  // Or the next launch on this thread would report it again.
+  return Failure(error == cudaErrorMemoryAllocation, call, cudaGetErrorString(error));
+}
+
+absl::Status Check(CUresult error, const char* call) {
+  if (error == CUDA_SUCCESS) return absl::OkStatus();
+  const char* reason = "no NVIDIA driver provides it";
+  if (void* describe = FindInDriver("cuGetErrorString")) {
+    (void)reinterpret_cast<decltype(&cuGetErrorString)>(describe)(error, &reason);
+  }
+  return Failure(error == CUDA_ERROR_OUT_OF_MEMORY, call, reason != nullptr ? reason : "unknown");
+}
+
+void* FindInDriver(const char* function) {
+  constexpr unsigned kInterfaceVersion = 12080;
+  void* entry = nullptr;
+  if (cudaGetDriverEntryPointByVersion(function, &entry, kInterfaceVersion, cudaEnableDefault,
+                                       nullptr) != cudaSuccess) {
+    (void)cudaGetLastError();
+  }
+  return entry;
+}
+
+absl::StatusOr<std::string> UuidOf(int device) {
+  cudaDeviceProp properties{};
+  KVD_CUDA(cudaGetDeviceProperties(&properties, device));
+  const std::string hex = absl::BytesToHexString({properties.uuid.bytes, sizeof properties.uuid});
+  return fmt::format("GPU-{}-{}-{}-{}-{}", hex.substr(0, 8), hex.substr(8, 4), hex.substr(12, 4),
+                     hex.substr(16, 4), hex.substr(20));
+}
+
+absl::StatusOr<Stream> MakeStream() {
+  cudaStream_t stream = nullptr;
+  KVD_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return Stream(stream);
+}
+
+absl::StatusOr<Event> MakeEvent(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  KVD_CUDA(cudaEventCreateWithFlags(&event, flags));
+  return Event(event);
+}
+
+absl::StatusOr<DeviceMemory> Allocate(size_t bytes) {
+  void* memory = nullptr;
+  KVD_CUDA(cudaMalloc(&memory, bytes));
+  return DeviceMemory(static_cast<std::byte*>(memory));
+}
+
+}  // namespace kvdepot::cuda

@@ -1,0 +1,51 @@
+// Where the daemon's sockets are, and how file descriptors cross one.
+
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <sys/un.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/unique_fd.h"
+
+namespace kvdepot {
+
+// /tmp/kvdepot-UID/kvdepot.sock: the same in every shell and service of one user.
+std::string DefaultSocketPath();
+
+// Anyone could have made the default socket's folder, in order to be handed workers' memory. Fails
+// if `socket` is the default and its folder is not this user's alone.
+absl::Status CheckSocketFolder(const std::string& socket);
+
+// The descriptor socket lies beside the gRPC one.
+inline std::string DescriptorSocketPath(const std::string& socket) { return socket + ".fd"; }
+
+// The socket as gRPC names it.
+std::string GrpcTarget(const std::string& socket);
+
+absl::StatusOr<sockaddr_un> UnixAddress(const std::string& path);
+
+// One message on a SOCK_SEQPACKET socket.
+struct Packet {
+  static constexpr size_t kMaxBytes = 16;
+  static constexpr size_t kMaxDescriptors = 253;  // The kernel's limit.
+
+  std::string bytes;
+  std::vector<UniqueFd> descriptors;
+};
+
+// `bytes` must not be empty.
+absl::Status SendPacket(int socket, std::string_view bytes, std::span<const UniqueFd> descriptors);
+absl::StatusOr<Packet> ReceivePacket(int socket);
+
+// A pidfd of this process; not valid where the kernel has none.
+UniqueFd OpenOwnProcess();
+
+// Whether the process behind a pidfd has exited.
+bool HasExited(const UniqueFd& process);
+
+}  // namespace kvdepot
