@@ -1,0 +1,54 @@
+// Where the bytes of an object lie in the worker's memory.
+//
+// An object holds its layers one after another. Each is the layer's tensors cut down to the
+// chunk's pages, in their own physical order, without padding. So a page that is contiguous in the
+// worker is contiguous in the object, and copies by page and by slot make the same object.
+
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <span>
+#include <vector>
+
+#include "kernels/paged_copy.h"
+#include "server/layout/layer_shape.h"
+
+namespace kvdepot::layout {
+
+// What one row of a copy is.
+enum class Granularity { kPage, kSlot };
+
+struct Geometry {
+  // In layer order, with packed offsets from the start of the object.
+  std::vector<kernels::Strip> strips;
+  // Where each layer's strips start, and then their number.
+  std::vector<size_t> layer_starts = {0};
+  uint64_t layer_bytes = 0;
+
+  uint32_t slot_count = 0;
+  uint32_t slots_per_page = 1;
+  uint32_t rows_per_object = 0;
+
+  // The mean length of a contiguous copy when no two rows are neighbours.
+  uint64_t span_bytes = 0;
+
+  size_t layers() const { return layer_starts.size() - 1; }
+  uint64_t object_bytes() const { return layers() * layer_bytes; }
+
+  // Rows for `objects` objects that lie `stride` bytes apart.
+  kernels::Rows RowsOf(const int64_t* slots, size_t objects, uint64_t stride) const {
+    return {.slots = slots,
+            .count = static_cast<uint32_t>(objects * rows_per_object),
+            .slot_count = slot_count,
+            .slots_per_page = slots_per_page,
+            .rows_per_chunk = rows_per_object,
+            .chunk_stride = static_cast<int64_t>(stride)};
+  }
+};
+
+// Requires at least one layer, and that all have one signature.
+absl::StatusOr<Geometry> MakeGeometry(std::span<const LayerShape> layers,
+                                      uint32_t blocks_per_object, Granularity granularity);
+
+}  // namespace kvdepot::layout
