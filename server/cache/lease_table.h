@@ -1,0 +1,62 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <chrono>
+#include <map>
+#include <vector>
+
+#include "server/cache/cache.h"
+
+namespace kvdepot::cache {
+
+using Clock = std::chrono::steady_clock;
+
+// Expiring pins on what lookups found. A lease belongs to an instance, and has a share for each
+// rank. Not thread-safe.
+class LeaseTable {
+ public:
+  // Who is calling. Both numbers are unique in the daemon.
+  struct Holder {
+    uint64_t instance = 0;
+    uint64_t attachment = 0;
+    std::optional<uint32_t> rank;  // Unset for a scheduler.
+  };
+
+  // Ids count up from `first_id`. Choose it at random, so that a lease from before a restart is
+  // not taken for a new one.
+  LeaseTable(Clock::duration lifetime, uint64_t first_id)
+      : lifetime_(lifetime), next_id_(first_id) {}
+
+  // `now` never goes back.
+  absl::StatusOr<uint64_t> Grant(const Holder& holder, std::vector<Pins> ranks,
+                                 Clock::time_point now);
+  void Expire(Clock::time_point now);
+
+  // All three fail, and change nothing, unless the holder's instance still has what is named.
+  absl::Status CheckShare(const Holder& holder, uint64_t id) const;
+  absl::Status ReleaseShare(const Holder& holder, uint64_t id);
+  absl::Status Release(const Holder& holder, uint64_t id);
+
+  // Ends the leases that the holder took, and its shares of others.
+  void Forget(const Holder& holder);
+
+  size_t size() const { return leases_.size(); }
+
+ private:
+  struct Lease {
+    Holder taker;
+    Clock::time_point expiry;
+    std::map<uint32_t, Pins> shares;  // By rank; never empty.
+  };
+  using Leases = std::map<uint64_t, Lease>;  // By id, which is also by expiry.
+
+  void Erase(Leases::iterator lease);
+
+  const Clock::duration lifetime_;
+  uint64_t next_id_;
+  Leases leases_;
+  size_t leased_objects_ = 0;
+};
+
+}  // namespace kvdepot::cache

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "server/cache/cache.h"
+
+namespace kvdepot::cache {
+
+// Consecutive chunks of one prompt.
+struct Chain {
+  std::vector<Key> keys;
+  uint32_t position = 0;  // Of the first key in the prompt.
+  Key parent{};           // The key before it, unless the position is 0.
+  bool ends_request = false;
+};
+
+// What became of a store's objects.
+struct StoreTally {
+  uint32_t stored = 0;
+  uint32_t present = 0;
+  uint32_t skipped = 0;
+  uint32_t shed = 0;
+  uint64_t stored_bytes = 0;
+};
+
+// Adds one chain to the cache, a batch at a time: reserve, fill, publish.
+//
+// A reservation holds memory but not the key, so a stalled writer keeps nobody from reading or
+// writing; the first to publish a key wins. The writer pins its own prefix, and so sheds its tail
+// rather than evict its head. Not thread-safe.
+class Writer {
+ public:
+  struct Reservation {
+    uint32_t chunk;
+    uint32_t space;
+    memory::Allocation bytes;
+  };
+  // Whether the worker has this chunk's bytes for this space.
+  using Source = absl::FunctionRef<bool(size_t space, uint32_t chunk)>;
+
+  // The cache and the spaces must outlive the writer. Memory on NUMA node `node` is preferred.
+  Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int node);
+
+  bool done() const { return next_chunk_ == chain_.keys.size(); }
+
+  // Reserves room for what the cache lacks of the next chunks: at least one chunk, and then as
+  // many as stay within `max_bytes`.
+  std::vector<Reservation> Reserve(uint64_t max_bytes, Source has);
+
+  // Makes filled reservations visible. Dropping them instead frees their memory.
+  void Publish(std::vector<Reservation> batch);
+
+  const StoreTally& tally() const { return tally_; }
+
+ private:
+  void Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  void ReserveObject(uint32_t space, Source has, std::vector<Reservation>& batch)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  // Takes over one pin of the object, and gives it its place in the order of eviction.
+  void Settle(Object& object, const Space& space, uint32_t chunk)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  // Keeps what a window needs from before the chain in order to resume at `point`.
+  void KeepEarlierChunks(const Space& space, uint32_t point)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+
+  Cache& cache_;
+  const std::span<const Space> spaces_;
+  const Chain chain_;
+  const int node_;
+
+  uint64_t now_ = 0;
+  std::vector<uint32_t> resume_points_;  // In chunks from the start of the chain.
+  uint32_t next_chunk_ = 0;
+  bool shedding_ = false;  // Whatever follows a dropped chunk could never be hit.
+  Pins pins_;
+  StoreTally tally_;
+};
+
+}  // namespace kvdepot::cache

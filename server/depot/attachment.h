@@ -1,0 +1,53 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvdepot/layout.h"
+#include "server/cache/lease_table.h"
+#include "server/layout/grouping.h"
+#include "server/memory/region.h"
+#include "server/transfer/device.h"
+
+namespace kvdepot::depot {
+
+// One worker's mapped memory.
+struct WorkerMemory {
+  transfer::Device* device = nullptr;  // Null if there are no regions.
+  std::vector<memory::Region> regions;
+  memory::Region control_block;  // Empty if there is none.
+
+  uint64_t bytes() const {
+    uint64_t sum = control_block.bytes;
+    for (const memory::Region& region : regions) sum += region.bytes;
+    return sum;
+  }
+};
+
+// Who is attaching.
+struct Identity {
+  Namespace name_space;
+  std::string tenant;
+  std::string instance;  // Empty for an instance of its own.
+};
+
+// One rank's or scheduler's registration. Transfers share its ownership, so the worker's memory
+// stays mapped until the last has ended.
+struct Attachment {
+  // Fixed once it has joined its instance.
+  Key token{};
+  Identity identity;
+  cache::LeaseTable::Holder holder;
+  WorkerMemory memory;
+  layout::Grouping grouping;         // A scheduler's has no groups.
+  std::vector<cache::Space> spaces;  // One for each group.
+
+  std::atomic<bool> detached = false;
+  std::atomic<uint32_t> pending_transfers = 0;
+  std::function<void()> on_unmapped;  // Set by whoever detaches it.
+};
+
+}  // namespace kvdepot::depot

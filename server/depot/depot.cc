@@ -1,0 +1,192 @@
+#include "server/depot/depot.h"
+
+#include <spdlog/spdlog.h>
+
+#include <random>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "server/depot/store.h"
+
+namespace kvdepot::depot {
+namespace {
+
+uint64_t FirstLeaseId() {
+  std::random_device random;
+  return std::uniform_int_distribution<uint64_t>(1, uint64_t{1} << 62)(random);
+}
+
+absl::StatusOr<layout::Grouping> GroupingOf(const AttachRequest& request) {
+  if (request.layout) return layout::GroupLayers(*request.layout, request.chunk_tokens);
+  if (request.chunk_tokens == 0 || request.chunk_tokens > limits::kChunkTokens) {
+    return InvalidArgument("chunk_tokens must be from 1 to {} when there is no layout to tell it",
+                           limits::kChunkTokens);
+  }
+  return layout::Grouping{.chunk_tokens = request.chunk_tokens};
+}
+
+std::string Describe(const Attachment& attachment) {
+  const std::optional<uint32_t> rank = attachment.holder.rank;
+  return fmt::format("worker {} ({} of {})", attachment.holder.attachment,
+                     rank ? fmt::format("rank {}", *rank) : "the scheduler",
+                     Quote(attachment.identity.name_space.model));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Depot>> Depot::Create(const Options& options) {
+  KVD_ASSIGN_OR_RETURN(auto host_pool,
+                       memory::HostPool::Create({.bytes = options.host_pool_bytes,
+                                                 .segment_bytes = options.host_segment_bytes,
+                                                 .nodes = Devices::GpuNodes}));
+  return std::unique_ptr<Depot>(new Depot(options, std::move(host_pool)));
+}
+
+Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool)
+    : options_(options),
+      host_pool_(std::move(host_pool)),
+      cache_(host_pool_->allocator()),
+      devices_(options.transfer, *host_pool_),
+      leases_(options.lease_time, FirstLeaseId()) {}
+
+absl::StatusOr<std::shared_ptr<const Attachment>> Depot::Attach(AttachRequest request) {
+  KVD_ASSIGN_OR_RETURN(layout::Grouping grouping, GroupingOf(request));
+  const uint64_t bytes = request.memory.bytes();
+  counters_.mapped_bytes += bytes;
+  const auto unmap = [this, bytes](Attachment* unused) {
+    unmapper_.Post([this, bytes, attachment = std::unique_ptr<Attachment>(unused)] {
+      attachment->memory = {};
+      counters_.mapped_bytes -= bytes;
+      if (attachment->on_unmapped) attachment->on_unmapped();
+    });
+  };
+  const std::shared_ptr<Attachment> attachment(new Attachment, unmap);
+  attachment->identity = std::move(request.identity);
+  attachment->memory = std::move(request.memory);
+  attachment->grouping = std::move(grouping);
+  if (request.layout) attachment->holder.rank = request.rank;
+
+  const absl::MutexLock lock(&mutex_);
+  if (closed_) return absl::UnavailableError("the daemon is shutting down");
+  KVD_RETURN_IF_ERROR(registry_.Add(attachment));
+  spdlog::info("{} attached {}", Describe(*attachment), FormatBytes(bytes));
+  return attachment;
+}
+
+absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmapped) {
+  const absl::MutexLock lock(&mutex_);
+  KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> found, registry_.Find(attachment));
+  found->detached = true;
+  found->on_unmapped = std::move(on_unmapped);
+  leases().Forget(found->holder);
+  registry_.Remove(*found);
+  spdlog::info("{} detached", Describe(*found));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<LookupResult> Depot::Lookup(const Key& attachment, std::span<const Key> keys) {
+  const absl::MutexLock lock(&mutex_);
+  KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
+  const Instance& instance = registry_.InstanceOf(*caller);
+  counters_.lookup_tokens += keys.size() * instance.chunk_tokens;
+
+  LookupResult result;
+  std::vector<std::span<const cache::Space>> ranks;
+  for (uint32_t rank = 0; rank < instance.ranks.size(); ++rank) {
+    if (instance.ranks[rank] == nullptr) {
+      result.absent_ranks.push_back(rank);
+    } else {
+      ranks.emplace_back(instance.ranks[rank]->spaces);
+    }
+  }
+  if (!result.absent_ranks.empty()) return result;
+
+  cache::Cache::Hit hit = cache_.Lookup(ranks, keys);
+  if (hit.chunks == 0) return result;
+  KVD_ASSIGN_OR_RETURN(result.lease,
+                       leases().Grant(caller->holder, std::move(hit.ranks), cache::Clock::now()));
+  result.hit_chunks = hit.chunks;
+  result.lease_time = options_.lease_time;
+  counters_.hit_tokens += uint64_t{hit.chunks} * instance.chunk_tokens;
+  return result;
+}
+
+absl::Status Depot::Release(const Key& attachment, uint64_t lease, bool this_rank_only) {
+  const absl::MutexLock lock(&mutex_);
+  KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
+  return this_rank_only ? leases().ReleaseShare(caller->holder, lease)
+                        : leases().Release(caller->holder, lease);
+}
+
+void Depot::StartLoad(LoadRequest request, LoadCallback done) {
+  const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
+  if (!caller.ok()) return done(caller.status());
+  auto load =
+      std::make_shared<Load>(*caller, std::move(request.transfer), counters_, std::move(done));
+  const absl::Status status = Admit(*load, (*caller)->holder, request.lease, request.keep_lease);
+  if (!status.ok()) return load->Abort(status);
+  StartWhenReady(std::move(load));
+}
+
+absl::Status Depot::Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
+                          bool keep_lease) {
+  KVD_RETURN_IF_ERROR(load.Accept());
+  load.Pin(cache_);  // Before the lease lets go.
+  if (lease == 0) return absl::OkStatus();
+  const absl::MutexLock lock(&mutex_);
+  return keep_lease ? leases().CheckShare(holder, lease) : leases().ReleaseShare(holder, lease);
+}
+
+void Depot::StartStore(StoreRequest request, StoreCallback done) {
+  const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
+  if (!caller.ok()) return done(caller.status());
+  auto store =
+      std::make_shared<Store>(*caller, std::move(request), cache_, counters_, std::move(done));
+  const absl::Status status = store->Accept();
+  if (absl::IsResourceExhausted(status)) return store->Shed();
+  if (!status.ok()) return store->Abort(status);
+  StartWhenReady(std::move(store));
+}
+
+void Depot::StartWhenReady(std::shared_ptr<Operation> operation) {
+  if (operation->IsReady() && !operation->HasSlotBuffers()) {
+    operation->Start();
+  } else {
+    waiting_room_.Add(std::move(operation));
+  }
+}
+
+void Depot::Close() {
+  host_pool_->Stop();
+  std::vector<Key> tokens;
+  {
+    const absl::MutexLock lock(&mutex_);
+    closed_ = true;
+    tokens = registry_.Tokens();
+  }
+  for (const Key& token : tokens) Detach(token).IgnoreError();
+}
+
+Depot::Report Depot::GetReport() {
+  const absl::MutexLock lock(&mutex_);
+  const size_t live_leases = leases().size();
+  return {.host_pool = host_pool_->GetReport(),
+          .cache = cache_.GetReport(),
+          .gpus = devices_.OpenGpus(),
+          .instances = registry_.instances(),
+          .attachments = registry_.attachments(),
+          .leases = live_leases};
+}
+
+absl::StatusOr<std::shared_ptr<Attachment>> Depot::Find(const Key& token) {
+  const absl::MutexLock lock(&mutex_);
+  leases_.Expire(cache::Clock::now());  // The transfer that is coming may need the room.
+  return registry_.Find(token);
+}
+
+cache::LeaseTable& Depot::leases() {
+  leases_.Expire(cache::Clock::now());
+  return leases_;
+}
+
+}  // namespace kvdepot::depot

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <absl/synchronization/mutex.h>
+
+#include <memory>
+
+#include "common/thread_pool.h"
+#include "server/cache/cache.h"
+#include "server/cache/lease_table.h"
+#include "server/depot/counters.h"
+#include "server/depot/devices.h"
+#include "server/depot/load.h"
+#include "server/depot/options.h"
+#include "server/depot/registry.h"
+#include "server/depot/requests.h"
+#include "server/depot/waiting_room.h"
+
+namespace kvdepot::depot {
+
+// What a lookup, a load and a store do. Thread-safe, and no call waits for a copy or a worker.
+class Depot {
+ public:
+  struct Report {
+    memory::HostPool::Report host_pool;
+    cache::Cache::Report cache;
+    std::vector<transfer::DeviceInfo> gpus;
+    uint64_t instances = 0;
+    uint64_t attachments = 0;
+    uint64_t leases = 0;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Depot>> Create(const Options& options);
+
+  // Import a worker's memory here before attaching it.
+  Devices& devices() { return devices_; }
+
+  absl::StatusOr<std::shared_ptr<const Attachment>> Attach(AttachRequest request);
+  // Ends the attachment's leases and interrupts its transfers. If it succeeds, `on_unmapped` is
+  // called, on another thread, once the copies have drained and the memory has been let go.
+  absl::Status Detach(const Key& attachment, std::function<void()> on_unmapped = nullptr);
+
+  absl::StatusOr<LookupResult> Lookup(const Key& attachment, std::span<const Key> keys);
+  absl::Status Release(const Key& attachment, uint64_t lease, bool this_rank_only);
+
+  void StartLoad(LoadRequest request, LoadCallback done);
+  void StartStore(StoreRequest request, StoreCallback done);
+
+  // Detaches everyone and refuses newcomers. Call it, and let all callbacks come, before
+  // destruction.
+  void Close();
+
+  Report GetReport();
+  const Counters& counters() const { return counters_; }
+
+ private:
+  Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool);
+
+  absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
+  // Leases expire when someone looks, which is always before their pins could matter.
+  cache::LeaseTable& leases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
+                     bool keep_lease);
+  void StartWhenReady(std::shared_ptr<Operation> operation);
+
+  // Each member may use those above it.
+  const Options options_;
+  Counters counters_;
+  const std::unique_ptr<memory::HostPool> host_pool_;
+  cache::Cache cache_;
+  ThreadPool unmapper_{1};  // Unmapping is slow, and must not hold up a queue or an RPC.
+  Devices devices_;
+  WaitingRoom waiting_room_;
+
+  absl::Mutex mutex_;  // Taken before the cache's.
+  Registry registry_ ABSL_GUARDED_BY(mutex_);
+  cache::LeaseTable leases_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace kvdepot::depot

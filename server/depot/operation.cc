@@ -1,0 +1,153 @@
+#include "server/depot/operation.h"
+
+#include <algorithm>
+
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace kvdepot::depot {
+namespace {
+
+absl::Status Revoked() { return absl::CancelledError("the worker revoked the transfer"); }
+
+}  // namespace
+
+Operation::Operation(transfer::Direction direction, std::shared_ptr<Attachment> attachment,
+                     Transfer transfer, Counters& counters)
+    : direction_(direction),
+      attachment_(std::move(attachment)),
+      transfer_(std::move(transfer)),
+      counters_(counters) {}
+
+absl::Status Operation::Accept() {
+  if (!attachment_->holder.rank) {
+    return absl::FailedPreconditionError(
+        "transfer.attachment has no layout; hand the lease to the ranks, and let them copy");
+  }
+  if (keys().size() * attachment_->grouping.chunk_tokens > limits::kTransferTokens) {
+    return InvalidArgument(
+        "transfer.keys cover more than the limit of {} tokens; split the transfer",
+        limits::kTransferTokens);
+  }
+  if (transfer_.control) KVD_RETURN_IF_ERROR(FindControlEntry(*transfer_.control));
+  for (size_t i = 0; i < transfer_.addresses.size(); ++i) {
+    if (const auto* buffer = std::get_if<SlotBuffer>(&transfer_.addresses[i])) {
+      KVD_RETURN_IF_ERROR(
+          Within(fmt::format("transfer.addresses[{}].slot_buffer", i), Locate(*buffer).status()));
+    }
+  }
+  if (!HasSlotBuffers()) KVD_RETURN_IF_ERROR(Plan());
+
+  if (attachment_->pending_transfers.fetch_add(1) >= limits::kPendingTransfers) {
+    --attachment_->pending_transfers;
+    return absl::ResourceExhaustedError(
+        fmt::format("the attachment has its limit of {} pending transfers; wait for some to end",
+                    limits::kPendingTransfers));
+  }
+  ++counters_.pending_transfers;
+  accepted_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Operation::FindControlEntry(const Control& control) {
+  if (control.serial == 0 || control.serial > ControlEntry::kMaxSerial) {
+    return InvalidArgument("transfer.control.serial must be from 1 to {}",
+                           ControlEntry::kMaxSerial);
+  }
+  const memory::Region& block = attachment_->memory.control_block;
+  const uint64_t entries = block.bytes / sizeof(ControlEntry);
+  if (control.entry >= entries) {
+    return absl::OutOfRangeError(fmt::format(
+        "transfer.control.entry is {}, but the attachment's control block has {} entries",
+        control.entry, entries));
+  }
+  entry_ = reinterpret_cast<ControlEntry*>(block.start.get()) + control.entry;
+  control_ = control;
+  return absl::OkStatus();
+}
+
+absl::Status Operation::Interruption() const {
+  if (entry_ != nullptr && !entry_->IsLive(control_.serial)) return Revoked();
+  if (*transfer_.cancelled) return absl::CancelledError("the call was cancelled");
+  if (attachment_->detached) return absl::AbortedError("the attachment has ended");
+  if (cache::Clock::now() < transfer_.deadline) return absl::OkStatus();
+  return absl::DeadlineExceededError(
+      IsReady() ? "the transfer ran past its timeout; raise the timeout, or copy less at once"
+                : "the worker did not reach the transfer's ordering point before its timeout");
+}
+
+bool Operation::IsReady() const {
+  return !control_.wait_for_ready || entry_->IsReady(control_.serial);
+}
+
+bool Operation::HasSlotBuffers() const {
+  return std::ranges::any_of(transfer_.addresses, [](const auto& addresses) {
+    return std::holds_alternative<SlotBuffer>(addresses);
+  });
+}
+
+void Operation::Start() {
+  absl::Status status = Interruption();
+  if (status.ok() && plans_.empty()) status = Plan();
+  if (!status.ok()) {
+    Abort(status);
+    return;
+  }
+  Begin();
+  transfer::Device& device = *attachment_->memory.device;
+  (direction_ == transfer::Direction::kScatter ? device.loads() : device.stores())
+      .Submit(shared_from_this());
+}
+
+absl::StatusOr<const std::byte*> Operation::Locate(const SlotBuffer& buffer) const {
+  const std::vector<memory::Region>& regions = attachment_->memory.regions;
+  if (buffer.region >= regions.size()) {
+    return absl::OutOfRangeError(fmt::format("region is {}, but the attachment has {} regions",
+                                             buffer.region, regions.size()));
+  }
+  return regions[buffer.region].Resolve(
+      buffer.offset, keys().size() * attachment_->grouping.chunk_tokens * sizeof(int64_t));
+}
+
+absl::StatusOr<layout::Addresses> Operation::Read(const SlotBuffer& buffer) const {
+  KVD_ASSIGN_OR_RETURN(const std::byte* from, Locate(buffer));
+  layout::Addresses slots{.form = layout::Addresses::Form::kSlots};
+  slots.values.resize(keys().size() * attachment_->grouping.chunk_tokens);
+  KVD_RETURN_IF_ERROR(
+      attachment_->memory.device->Read(from, std::as_writable_bytes(std::span(slots.values))));
+  return slots;
+}
+
+// Only our own copy of a slot buffer is checked and used: the worker could change the original.
+absl::Status Operation::Plan() {
+  std::vector<layout::Addresses> addresses;
+  for (auto& given : transfer_.addresses) {
+    if (const auto* buffer = std::get_if<SlotBuffer>(&given)) {
+      KVD_ASSIGN_OR_RETURN(addresses.emplace_back(), Read(*buffer));
+    } else {
+      addresses.push_back(std::move(std::get<layout::Addresses>(given)));
+    }
+  }
+  if (entry_ != nullptr) entry_->MarkSlotsRead(control_.serial);
+  const auto plan =
+      direction_ == transfer::Direction::kScatter ? layout::PlanLoad : layout::PlanStore;
+  KVD_ASSIGN_OR_RETURN(plans_, plan(attachment_->grouping, addresses, keys().size()));
+  return absl::OkStatus();
+}
+
+absl::Status Operation::Claim(ChunkRange chunks) {
+  return entry_ == nullptr || entry_->Claim(control_.serial, chunks) ? absl::OkStatus() : Revoked();
+}
+
+void Operation::Narrow(ChunkRange chunks) {
+  if (entry_ != nullptr) entry_->Narrow(control_.serial, chunks);
+}
+
+void Operation::CountEnd(bool failed) {
+  if (!accepted_) return;
+  if (failed) ++counters_.failed_transfers;
+  --attachment_->pending_transfers;
+  --counters_.pending_transfers;
+}
+
+}  // namespace kvdepot::depot

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/control_entry.h"
+#include "server/depot/counters.h"
+#include "server/depot/requests.h"
+#include "server/transfer/queue.h"
+
+namespace kvdepot::depot {
+
+// What loads and stores share. An operation is accepted, waits for its ordering point, starts, and
+// is then a job of its device's queue. It ends exactly once, and is on one thread at a time.
+class Operation : public transfer::Job, public std::enable_shared_from_this<Operation> {
+ public:
+  // Checks all that can be checked before the ordering point. On an error the caller must Abort.
+  absl::Status Accept();
+
+  // Why it must not go on: a revocation, a cancellation, a detachment, or its deadline.
+  absl::Status Interruption() const;
+
+  bool IsReady() const;
+  // Starting then waits for a copy, which an RPC thread should not.
+  bool HasSlotBuffers() const;
+
+  // Requires IsReady().
+  void Start();
+  // Ends an operation that has copied nothing.
+  virtual void Abort(const absl::Status& status) = 0;
+
+  uint64_t owner() const final { return attachment_->holder.attachment; }
+
+ protected:
+  Operation(transfer::Direction direction, std::shared_ptr<Attachment> attachment,
+            Transfer transfer, Counters& counters);
+
+  // Called once, just before the first piece.
+  virtual void Begin() = 0;
+  // Call once, just before answering.
+  void CountEnd(bool failed);
+
+  // Both do nothing without a control entry.
+  absl::Status Claim(ChunkRange chunks);
+  void Narrow(ChunkRange chunks);
+
+  const Attachment& attachment() const { return *attachment_; }
+  const std::vector<Key>& keys() const { return transfer_.keys; }
+  const std::vector<layout::CopyPlan>& plans() const { return plans_; }
+  Counters& counters() { return counters_; }
+
+ private:
+  absl::Status FindControlEntry(const Control& control);
+  absl::StatusOr<const std::byte*> Locate(const SlotBuffer& buffer) const;
+  absl::StatusOr<layout::Addresses> Read(const SlotBuffer& buffer) const;
+  absl::Status Plan();
+
+  const transfer::Direction direction_;
+  const std::shared_ptr<Attachment> attachment_;
+  Transfer transfer_;
+  Counters& counters_;
+
+  ControlEntry* entry_ = nullptr;
+  Control control_;
+  bool accepted_ = false;
+  std::vector<layout::CopyPlan> plans_;  // One for each transfer group.
+};
+
+}  // namespace kvdepot::depot

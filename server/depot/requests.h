@@ -1,0 +1,80 @@
+// What the depot is asked, and what it answers. proto/kvdepot/v1/cache.proto explains each field.
+
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "server/cache/writer.h"
+#include "server/depot/attachment.h"
+#include "server/layout/copy_plan.h"
+
+namespace kvdepot::depot {
+
+struct AttachRequest {
+  Identity identity;
+  uint32_t rank = 0;
+  uint32_t chunk_tokens = 0;
+  WorkerMemory memory;
+  std::optional<Layout> layout;  // Its tensors lie wholly inside `memory`.
+};
+
+struct LookupResult {
+  uint32_t hit_chunks = 0;
+  uint64_t lease = 0;
+  std::chrono::milliseconds lease_time{};
+  std::vector<uint32_t> absent_ranks;
+};
+
+struct SlotBuffer {
+  uint32_t region = 0;
+  uint64_t offset = 0;
+};
+
+struct Control {
+  uint32_t entry = 0;
+  uint32_t serial = 0;
+  bool wait_for_ready = false;
+};
+
+struct Transfer {
+  Key attachment{};
+  std::vector<Key> keys;
+  std::vector<std::variant<layout::Addresses, SlotBuffer>> addresses;
+  std::optional<Control> control;
+  cache::Clock::time_point deadline;
+  std::shared_ptr<const std::atomic<bool>> cancelled;  // Never null.
+};
+
+struct LoadRequest {
+  Transfer transfer;
+  uint64_t lease = 0;
+  bool keep_lease = false;
+};
+
+struct LoadResult {
+  absl::Status failure;
+  std::vector<uint32_t> unfilled_chunks;
+  uint64_t bytes = 0;
+};
+
+struct StoreRequest {
+  Transfer transfer;
+  uint32_t position = 0;
+  Key parent{};
+  bool ends_request = false;
+};
+
+// Called exactly once, on any thread, when the transfer touches the worker's memory no more. For a
+// load, an error means that nothing was written.
+using LoadCallback = std::function<void(absl::StatusOr<LoadResult>)>;
+using StoreCallback = std::function<void(absl::StatusOr<cache::StoreTally>)>;
+
+}  // namespace kvdepot::depot

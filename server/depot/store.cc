@@ -1,0 +1,65 @@
+#include "server/depot/store.h"
+
+namespace kvdepot::depot {
+
+Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, cache::Cache& cache,
+             Counters& counters, StoreCallback done)
+    : Operation(transfer::Direction::kGather, std::move(attachment), std::move(request.transfer),
+                counters),
+      done_(std::move(done)),
+      cache_(cache),
+      chain_{.keys = keys(),
+             .position = request.position,
+             .parent = request.parent,
+             .ends_request = request.ends_request} {}
+
+void Store::Shed() {
+  const auto objects = static_cast<uint32_t>(keys().size() * attachment().spaces.size());
+  counters().shed_objects += objects;
+  done_(cache::StoreTally{.shed = objects});
+}
+
+void Store::Abort(const absl::Status& status) {
+  CountEnd(/*failed=*/true);
+  done_(status);
+}
+
+void Store::Begin() {
+  writer_ = std::make_unique<cache::Writer>(cache_, attachment().spaces, std::move(chain_),
+                                            attachment().memory.device->info().numa_node);
+}
+
+transfer::Piece Store::NextPiece(uint64_t max_bytes) {
+  std::vector<cache::Writer::Reservation>& batch = flights_.emplace_back();
+  failure_ = Interruption();
+  if (!failure_.ok()) return {};
+
+  batch = writer_->Reserve(
+      max_bytes, [this](size_t group, uint32_t chunk) { return plans()[group].Copies(chunk); });
+  transfer::Piece piece(plans().size());
+  for (const auto& [chunk, group, bytes] : batch) piece[group].Add(plans()[group], chunk, bytes);
+  return piece;
+}
+
+void Store::PieceEnded(const absl::Status& status) {
+  failure_.Update(status);
+  // A worker that has given up may already have overwritten what was just read.
+  failure_.Update(Interruption());
+  if (failure_.ok()) writer_->Publish(std::move(flights_.front()));
+  flights_.pop_front();
+}
+
+void Store::Finish() {
+  const cache::StoreTally tally = writer_->tally();
+  writer_.reset();
+  counters().stored_bytes += tally.stored_bytes;
+  counters().shed_objects += tally.shed;
+  if (!failure_.ok()) {
+    Abort(failure_);
+    return;
+  }
+  CountEnd(/*failed=*/false);
+  done_(tally);
+}
+
+}  // namespace kvdepot::depot

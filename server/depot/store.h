@@ -1,0 +1,39 @@
+#pragma once
+
+#include <deque>
+
+#include "server/cache/writer.h"
+#include "server/depot/operation.h"
+
+namespace kvdepot::depot {
+
+// Copies a worker's pages into new objects. Room is reserved piece by piece, so a store that is
+// waiting, for its ordering point or for its turn, holds none.
+class Store final : public Operation {
+ public:
+  Store(std::shared_ptr<Attachment> attachment, StoreRequest request, cache::Cache& cache,
+        Counters& counters, StoreCallback done);
+
+  // Ends a store that was not accepted because of overload. That is no error.
+  void Shed();
+
+  void Abort(const absl::Status& status) override;
+
+  bool HasMore() const override { return failure_.ok() && !writer_->done(); }
+  transfer::Piece NextPiece(uint64_t max_bytes) override;
+  void PieceEnded(const absl::Status& status) override;
+  void Finish() override;
+
+ private:
+  void Begin() override;
+
+  const StoreCallback done_;
+  cache::Cache& cache_;
+  cache::Chain chain_;
+
+  std::unique_ptr<cache::Writer> writer_;
+  std::deque<std::vector<cache::Writer::Reservation>> flights_;
+  absl::Status failure_;
+};
+
+}  // namespace kvdepot::depot

@@ -1,0 +1,45 @@
+#include "server/memory/free_list.h"
+
+namespace kvdepot::memory {
+
+void FreeList::Add(Extent extent) {
+  if (const auto after = by_address_.find(extent.data() + extent.size());
+      after != by_address_.end()) {
+    extent = {extent.data(), extent.size() + after->second};
+    Erase({after->first, after->second});
+  }
+  if (auto before = by_address_.lower_bound(extent.data()); before != by_address_.begin()) {
+    --before;
+    if (before->first + before->second == extent.data()) {
+      extent = {before->first, before->second + extent.size()};
+      Erase({before->first, before->second});
+    }
+  }
+  Insert(extent);
+}
+
+std::optional<Extent> FreeList::Take(size_t bytes, size_t least_bytes) {
+  if (by_size_.empty()) return std::nullopt;
+  auto fit = by_size_.lower_bound({bytes, nullptr});
+  if (fit == by_size_.end() && (--fit)->first < least_bytes) return std::nullopt;
+
+  const Extent whole(fit->second, fit->first);
+  Erase(whole);
+  if (whole.size() <= bytes) return whole;
+  Insert(whole.subspan(bytes));
+  return whole.first(bytes);
+}
+
+void FreeList::Insert(Extent extent) {
+  by_address_.emplace(extent.data(), extent.size());
+  by_size_.emplace(extent.size(), extent.data());
+  bytes_ += extent.size();
+}
+
+void FreeList::Erase(Extent extent) {
+  by_address_.erase(extent.data());
+  by_size_.erase({extent.size(), extent.data()});
+  bytes_ -= extent.size();
+}
+
+}  // namespace kvdepot::memory

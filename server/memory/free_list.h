@@ -1,0 +1,35 @@
+#pragma once
+
+#include <absl/container/btree_map.h>
+#include <absl/container/btree_set.h>
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+namespace kvdepot::memory {
+
+using Extent = std::span<std::byte>;
+
+// Free memory, with neighbours joined. Not thread-safe.
+class FreeList {
+ public:
+  void Add(Extent extent);
+
+  // Takes `bytes` from the smallest extent that has them; failing that, all of the largest extent
+  // if it has at least `least_bytes`.
+  std::optional<Extent> Take(size_t bytes, size_t least_bytes);
+
+  size_t bytes() const { return bytes_; }
+
+ private:
+  void Insert(Extent extent);
+  void Erase(Extent extent);
+
+  // The same extents twice. No two touch.
+  absl::btree_map<std::byte*, size_t> by_address_;
+  absl::btree_set<std::pair<size_t, std::byte*>> by_size_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace kvdepot::memory

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <grpcpp/alarm.h>
+
+#include <optional>
+
+#include "kvdepot/v1/cache.grpc.pb.h"
+#include "server/depot/depot.h"
+#include "server/service/descriptor_socket.h"
+#include "server/service/rpc_loop.h"
+
+namespace kvdepot::service {
+
+// One Attach stream. The stream, the attachment and the worker's process end together, whichever
+// of them goes first.
+class AttachCall : public std::enable_shared_from_this<AttachCall> {
+ public:
+  explicit AttachCall(RpcLoop& loop) : ticket_(loop), loop_(loop) {}
+
+  // Maps the worker's memory and answers. Slow, so not for the loop's thread.
+  void Open(depot::Depot& depot, DescriptorSocket& descriptors, const std::string& boot_id);
+  void OnDone();
+
+  // For Serve.
+  grpc::ServerContext context;
+  v1::AttachRequest request;
+  grpc::ServerAsyncWriter<v1::AttachResponse> writer{&context};
+
+ private:
+  absl::StatusOr<v1::AttachResponse> Attach(DescriptorSocket& descriptors,
+                                            const std::string& boot_id);
+
+  // The rest runs on the loop's thread, once the response has been written.
+  void Watch();
+  void Finish(const absl::Status& status);
+
+  const RpcLoop::Ticket ticket_;
+  RpcLoop& loop_;
+
+  depot::Depot* depot_ = nullptr;
+  Key token_{};
+  std::weak_ptr<const depot::Attachment> attachment_;
+  UniqueFd worker_process_;
+
+  bool done_ = false;
+  std::optional<grpc::Alarm> alarm_;
+};
+
+}  // namespace kvdepot::service

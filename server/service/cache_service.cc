@@ -1,0 +1,65 @@
+#include "server/service/cache_service.h"
+
+#include "common/status.h"
+#include "server/service/attach_call.h"
+#include "server/service/messages.h"
+
+namespace kvdepot::service {
+namespace {
+
+using Methods = v1::Cache::AsyncService;
+using LookupCall = UnaryCall<v1::LookupRequest, v1::LookupResponse>;
+using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
+using LoadCall = UnaryCall<v1::LoadRequest, v1::LoadResponse>;
+using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
+
+// A handler that starts a load or a store, and answers when it has ended.
+auto TransferHandler(depot::Depot& depot, auto start) {
+  return [&depot, start](const auto& call) {
+    auto request = Parse(call->request, call->cancelled);
+    if (!request.ok()) return call->Answer(request.status());
+    (depot.*start)(*std::move(request), [call](const auto& result) {
+      if (!result.ok()) return call->Answer(result.status());
+      call->Answer(ToMessage(*result));
+    });
+  };
+}
+
+}  // namespace
+
+void CacheService::Start(RpcLoop& loop) {
+  Serve<AttachCall>(loop, service_, &Methods::RequestAttach, [this](const auto& call) {
+    attacher_.Post([this, call] { call->Open(depot_, descriptors_, boot_id_); });
+  });
+  Serve<DetachCall>(loop, service_, &Methods::RequestDetach, [this](const auto& call) {
+    if (const absl::Status status = Detach(call); !status.ok()) call->Answer(status);
+  });
+  Serve<LookupCall>(loop, service_, &Methods::RequestLookup,
+                    [this](const auto& call) { call->Answer(Lookup(call->request)); });
+  Serve<ReleaseCall>(loop, service_, &Methods::RequestRelease,
+                     [this](const auto& call) { call->Answer(Release(call->request)); });
+  Serve<LoadCall>(loop, service_, &Methods::RequestLoad,
+                  TransferHandler(depot_, &depot::Depot::StartLoad));
+  Serve<StoreCall>(loop, service_, &Methods::RequestStore,
+                   TransferHandler(depot_, &depot::Depot::StartStore));
+}
+
+absl::Status CacheService::Detach(const std::shared_ptr<DetachCall>& call) {
+  KVD_ASSIGN_OR_RETURN(const Key attachment, ParseKey(call->request.attachment(), "attachment"));
+  return depot_.Detach(attachment, [call] { call->Answer(v1::DetachResponse()); });
+}
+
+absl::StatusOr<v1::LookupResponse> CacheService::Lookup(const v1::LookupRequest& request) {
+  KVD_ASSIGN_OR_RETURN(const Key attachment, ParseKey(request.attachment(), "attachment"));
+  KVD_ASSIGN_OR_RETURN(const std::vector<Key> keys, ParseKeys(request.keys(), "keys"));
+  KVD_ASSIGN_OR_RETURN(const depot::LookupResult result, depot_.Lookup(attachment, keys));
+  return ToMessage(result);
+}
+
+absl::StatusOr<v1::ReleaseResponse> CacheService::Release(const v1::ReleaseRequest& request) {
+  KVD_ASSIGN_OR_RETURN(const Key attachment, ParseKey(request.attachment(), "attachment"));
+  KVD_RETURN_IF_ERROR(depot_.Release(attachment, request.lease(), request.this_rank_only()));
+  return v1::ReleaseResponse();
+}
+
+}  // namespace kvdepot::service

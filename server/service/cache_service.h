@@ -1,0 +1,36 @@
+#pragma once
+
+#include "common/thread_pool.h"
+#include "kvdepot/v1/cache.grpc.pb.h"
+#include "server/depot/depot.h"
+#include "server/service/descriptor_socket.h"
+#include "server/service/rpc_loop.h"
+
+namespace kvdepot::service {
+
+// The workers' service: hands each call to the depot.
+class CacheService {
+ public:
+  CacheService(depot::Depot& depot, DescriptorSocket& descriptors, std::string boot_id)
+      : depot_(depot), descriptors_(descriptors), boot_id_(std::move(boot_id)) {}
+
+  grpc::Service* service() { return &service_; }
+
+  // Requires that the server has started.
+  void Start(RpcLoop& loop);
+
+ private:
+  using DetachCall = UnaryCall<v1::DetachRequest, v1::DetachResponse>;
+
+  absl::Status Detach(const std::shared_ptr<DetachCall>& call);
+  absl::StatusOr<v1::LookupResponse> Lookup(const v1::LookupRequest& request);
+  absl::StatusOr<v1::ReleaseResponse> Release(const v1::ReleaseRequest& request);
+
+  depot::Depot& depot_;
+  DescriptorSocket& descriptors_;
+  const std::string boot_id_;
+  v1::Cache::AsyncService service_;
+  ThreadPool attacher_{1};
+};
+
+}  // namespace kvdepot::service

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <absl/synchronization/mutex.h>
+#include <grpcpp/grpcpp.h>
+
+#include <atomic>
+#include <memory>
+#include <thread>
+
+#include "proto/rpc.h"
+
+namespace kvdepot::service {
+
+// The thread on which calls are handled, one at a time. A handler must not wait: it hands slow work
+// on, with the call, and whoever ends the work answers.
+class RpcLoop {
+ public:
+  // Counts a call, started or awaited, while it lives.
+  class Ticket {
+   public:
+    explicit Ticket(RpcLoop& loop) : loop_(loop) { loop_.Count(1); }
+    Ticket(const Ticket&) = delete;
+    Ticket& operator=(const Ticket&) = delete;
+    ~Ticket() { loop_.Count(-1); }
+
+   private:
+    RpcLoop& loop_;
+  };
+
+  explicit RpcLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue)
+      : queue_(std::move(queue)), thread_([this] { rpc::RunHandlers(*queue_); }) {}
+
+  // Requires that the server has shut down. Waits for the calls that are left.
+  ~RpcLoop() {
+    const auto none = +[](const int* calls) { return *calls == 0; };
+    { const absl::MutexLock lock(&mutex_, absl::Condition(none, &std::as_const(calls_))); }
+    queue_->Shutdown();
+    thread_.join();
+  }
+
+  grpc::ServerCompletionQueue* queue() { return queue_.get(); }
+
+ private:
+  void Count(int change) {
+    const absl::MutexLock lock(&mutex_);
+    calls_ += change;
+  }
+
+  absl::Mutex mutex_;
+  int calls_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::thread thread_;
+};
+
+// Waits for calls of one method, and gives each to `handle` on the loop's thread. A Call has a
+// `context`, a `request`, a `writer`, and OnDone(), which runs when the call has ended or broken.
+template <typename Call, typename Service, typename Method, typename Handler>
+void Serve(RpcLoop& loop, Service& service, Method request_method, Handler handle) {
+  const auto call = std::make_shared<Call>(loop);
+  void* const done = rpc::Tag([call](bool /*ok*/) { call->OnDone(); });
+  call->context.AsyncNotifyWhenDone(done);
+  (service.*request_method)(&call->context, &call->request, &call->writer, loop.queue(),
+                            loop.queue(), rpc::Tag([=, &loop, &service](bool started) {
+                              // gRPC never hands back the tag of a call that did not start.
+                              if (!started) return rpc::Discard(done);
+                              handle(call);
+                              Serve<Call>(loop, service, request_method, handle);
+                            }));
+}
+
+// A call with one request and one response.
+template <typename Request, typename Response>
+struct UnaryCall : std::enable_shared_from_this<UnaryCall<Request, Response>> {
+  explicit UnaryCall(RpcLoop& loop) : ticket(loop) {}
+
+  // Once, from any thread.
+  void Answer(const absl::StatusOr<Response>& response) {
+    void* const sent = rpc::Tag([self = this->shared_from_this()](bool /*ok*/) {});
+    if (response.ok()) {
+      writer.Finish(*response, grpc::Status::OK, sent);
+    } else {
+      writer.FinishWithError(rpc::ToGrpc(response.status()), sent);
+    }
+  }
+  void OnDone() { *cancelled = context.IsCancelled(); }
+
+  const RpcLoop::Ticket ticket;
+  grpc::ServerContext context;
+  Request request;
+  grpc::ServerAsyncResponseWriter<Response> writer{&context};
+  const std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>();
+};
+
+}  // namespace kvdepot::service

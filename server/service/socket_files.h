@@ -1,0 +1,29 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <string>
+
+#include "common/unique_fd.h"
+
+namespace kvdepot::service {
+
+// The right to listen at a socket path. It rests on a lock that the kernel drops however the daemon
+// ends, so what a killed daemon left behind is never in the way, and a live one is never displaced.
+class SocketFiles {
+ public:
+  // Makes the folder if need be, and removes stale sockets.
+  static absl::StatusOr<std::unique_ptr<SocketFiles>> Claim(const std::string& socket);
+  // Removes the sockets. The lock file stays, or two daemons could each lock a file of that name.
+  ~SocketFiles();
+
+ private:
+  SocketFiles(std::string socket, UniqueFd lock)
+      : socket_(std::move(socket)), lock_(std::move(lock)) {}
+
+  const std::string socket_;
+  const UniqueFd lock_;
+};
+
+}  // namespace kvdepot::service

@@ -1,0 +1,58 @@
+// The two back ends: host memory, and a GPU.
+
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "server/memory/host_pool.h"
+#include "server/memory/region.h"
+#include "server/transfer/options.h"
+#include "server/transfer/queue.h"
+
+namespace kvdepot::transfer {
+
+struct DeviceInfo {
+  std::string uuid;  // Empty for the host.
+  std::string name;
+  int numa_node = memory::kAnyNode;
+  uint64_t pool_bytes = 0;
+};
+
+// Where a worker's memory is, and the queues that copy to and from it.
+class Device {
+ public:
+  Device(DeviceInfo info, std::unique_ptr<Copier> loads, std::unique_ptr<Copier> stores)
+      : info_(std::move(info)), loads_(std::move(loads)), stores_(std::move(stores)) {}
+  virtual ~Device() = default;
+
+  const DeviceInfo& info() const { return info_; }
+  Queue& loads() { return loads_; }
+  Queue& stores() { return stores_; }
+
+  // Requires memory of this device, and one caller at a time. May be slow.
+  virtual absl::StatusOr<memory::Region> Import(const memory::Export& exported) = 0;
+
+  // Copies from an imported region, and waits for it.
+  virtual absl::Status Read(const std::byte* from, std::span<std::byte> to) = 0;
+
+ private:
+  const DeviceInfo info_;
+  Queue loads_;
+  Queue stores_;
+};
+
+std::unique_ptr<Device> OpenHost(const Options& options);
+
+// Creates a context on the GPU, takes its GPU pool, and pins the host pool. Slow.
+absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const Options& options,
+                                                memory::HostPool& host_pool);
+
+// The GPUs that could be opened. Creates no context. Fails, with the reason, if there are none.
+absl::StatusOr<std::vector<DeviceInfo>> ListGpus();
+
+}  // namespace kvdepot::transfer

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <thread>
+
+#include "common/limits.h"
+
+namespace kvdepot::transfer {
+
+// How bytes cross between a GPU and the host pool.
+enum class Path {
+  kAuto,
+  kDirect,  // The copy engine moves each page, in batches.
+  kStaged,  // It moves whole objects, and a kernel scatters or gathers them in the GPU pool.
+};
+
+struct Options {
+  Path path = Path::kAuto;
+  uint64_t gpu_pool_bytes = 256 * kMiB;
+  // Threads that copy host memory, for each direction.
+  uint32_t cpu_threads = std::clamp(std::thread::hardware_concurrency(), 1U, 4U);
+};
+
+}  // namespace kvdepot::transfer
