@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.25)
+project(kvdepot VERSION 0.1.0 LANGUAGES C CXX)
+
+set(KVDEPOT_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO for if nvcc is found")
+option(KVDEPOT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(KVDEPOT_WERROR "Treat warnings as errors" OFF)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+# One library for a folder. What it links is what it may include: see docs/architecture.md.
+function(kvdepot_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;CUDA_SOURCES;NO_CUDA_SOURCES;LINKS")
+  add_library(kvdepot_${name} STATIC ${ARG_SOURCES})
+  target_link_libraries(kvdepot_${name} PUBLIC ${ARG_LINKS} PRIVATE kvdepot_warnings)
+  if(KVDEPOT_HAS_CUDA)
+    target_sources(kvdepot_${name} PRIVATE ${ARG_CUDA_SOURCES})
+  else()
+    target_sources(kvdepot_${name} PRIVATE ${ARG_NO_CUDA_SOURCES})
+  endif()
+endfunction()
+
+add_subdirectory(common)
+add_subdirectory(proto)
+add_subdirectory(kernels)
+add_subdirectory(server)
+add_subdirectory(client)
+add_subdirectory(bench)
+if(KVDEPOT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "common/program.h"
+
+namespace kvdepot::bench {
+
+Command AddTransfer(CLI::App& parent);
+
+}  // namespace kvdepot::bench

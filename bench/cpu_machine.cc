@@ -1,0 +1,57 @@
+#include <sys/mman.h>
+
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#include "bench/machine.h"
+#include "client/harness/noise.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace kvdepot::bench {
+namespace {
+
+class CpuMachine final : public Machine {
+ public:
+  CpuMachine(std::span<std::byte> worker, std::byte* host, size_t threads)
+      : worker_(worker), host_(host), threads_(threads) {}
+  ~CpuMachine() override { munmap(host_, worker_.size()); }
+
+  absl::Status CopyIn() override { return Copy(worker_.data(), host_); }
+  absl::Status CopyOut() override { return Copy(host_, worker_.data()); }
+
+  absl::Status Compute() override {
+    for (uint64_t& value : activations_) value = harness::Mix(value + 1);
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status Copy(std::byte* to, const std::byte* from) const {
+    std::vector<std::jthread> threads;
+    for (size_t i = 0; i < threads_; ++i) {
+      const size_t first = worker_.size() * i / threads_;
+      const size_t end = worker_.size() * (i + 1) / threads_;
+      threads.emplace_back([=] { std::memcpy(to + first, from + first, end - first); });
+    }
+    return absl::OkStatus();
+  }
+
+  const std::span<std::byte> worker_;
+  std::byte* const host_;
+  const size_t threads_;
+  std::vector<uint64_t> activations_ = std::vector<uint64_t>(kMiB);
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Machine>> MakeCpuMachine(std::span<std::byte> worker,
+                                                        size_t threads) {
+  void* const host =
+      mmap(nullptr, worker.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (host == MAP_FAILED) return SystemError("cannot allocate the limit's buffer");
+  (void)madvise(host, worker.size(), MADV_HUGEPAGE);
+  return std::make_unique<CpuMachine>(worker, static_cast<std::byte*>(host), threads);
+}
+
+}  // namespace kvdepot::bench

@@ -1,0 +1,12 @@
+// Takes the place of the GPU benchmarks in a build without the CUDA Toolkit.
+
+#include "bench/machine.h"
+#include "client/harness/worker_memory.h"
+
+namespace kvdepot::bench {
+
+absl::StatusOr<std::unique_ptr<Machine>> MakeGpuMachine(std::span<std::byte> /*worker*/) {
+  return harness::FindGpu().status();
+}
+
+}  // namespace kvdepot::bench

@@ -1,0 +1,40 @@
+// Times stores and loads through a private daemon, each beside the limit.
+
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+
+#include "client/harness/paged_worker.h"
+
+namespace kvdepot::bench {
+
+struct TransferOptions {
+  harness::Backend backend = harness::Backend::kCpu;
+  harness::ModelShape shape;
+  uint32_t tokens = 8192;
+  std::string addresses = "blocks";  // Or "slots" for whole blocks, or "scattered" for any slots.
+  std::string path = "auto";
+  uint32_t threads = 1;
+  uint32_t rounds = 15;
+  bool busy = false;
+};
+
+// Medians over the rounds.
+struct Speed {
+  double seconds = 0;
+  double limit_seconds = 0;
+  double worker_keeps = 0;  // If it is busy: its speed during transfers over its speed alone.
+};
+
+struct TransferResult {
+  uint64_t bytes = 0;
+  Speed store;
+  Speed load;
+};
+
+// Fails with kDataLoss on any wrong byte.
+absl::StatusOr<TransferResult> MeasureTransfers(const TransferOptions& options);
+
+}  // namespace kvdepot::bench

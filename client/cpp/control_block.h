@@ -1,0 +1,61 @@
+#pragma once
+
+#include <absl/synchronization/mutex.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "client/cpp/gpu_export.h"
+#include "common/control_entry.h"
+
+namespace kvdepot::client {
+
+// Hands out the control entries of one client, across all its attachments. Thread-safe.
+class ControlBlock {
+ public:
+  static constexpr uint32_t kEntries = 1024;
+  static constexpr size_t kBytes = kEntries * sizeof(ControlEntry);
+
+  // One transfer's use of an entry.
+  struct Turn {
+    uint32_t entry = 0;
+    uint32_t serial = 0;
+  };
+
+  // `memory` has kBytes. `signal` writes into it, and is null for a worker without a GPU.
+  ControlBlock(SharedMemory memory, std::unique_ptr<StreamSignal> signal)
+      : memory_(std::move(memory)), signal_(std::move(signal)) {}
+  ~ControlBlock();
+
+  // Opens an entry for a transfer with `daemon`, and makes `after` mark its ordering point.
+  absl::StatusOr<Turn> Open(std::shared_ptr<const DaemonProcess> daemon,
+                            std::optional<CUstream_st*> after);
+  // The entry is reused once neither the daemon nor a stream can still write to it.
+  void Close(const Turn& turn);
+
+  ControlEntry& entry(uint32_t index) const {
+    return reinterpret_cast<ControlEntry*>(memory_.bytes().data())[index];
+  }
+  int descriptor() const { return memory_.descriptor(); }
+
+ private:
+  // An entry's last turn.
+  struct Use {
+    uint32_t serial = 0;
+    bool open = false;
+    bool signalled = false;
+    std::shared_ptr<const DaemonProcess> daemon;
+  };
+
+  bool AwaitsStream(uint32_t index) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool IsFree(uint32_t index) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
+  const SharedMemory memory_;
+  std::unique_ptr<StreamSignal> signal_;
+
+  absl::Mutex mutex_;
+  std::vector<Use> uses_ ABSL_GUARDED_BY(mutex_) = std::vector<Use>(kEntries);
+};
+
+}  // namespace kvdepot::client

@@ -1,0 +1,114 @@
+// The worker's side of kvdepot. docs/client.md has a full example.
+
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <chrono>
+#include <future>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kvdepot/key.h"
+#include "kvdepot/layout.h"
+#include "kvdepot/operation.h"
+#include "kvdepot/shared_memory.h"
+
+struct CUstream_st;
+
+namespace kvdepot {
+
+struct ClientOptions {
+  std::string socket;  // Empty for the daemon's default.
+  Namespace name_space;
+  std::string tenant;
+  std::string instance;  // One name for all of an engine's ranks and its scheduler.
+  uint32_t rank = 0;
+  uint32_t chunk_tokens = 0;  // 0 for the least common multiple of the groups' tokens per block.
+
+  // None for a scheduler. GPU memory must stay allocated until the client has been destroyed.
+  std::optional<Layout> layout;
+  // Arrays, on the layout's device, that transfers may name as slot buffers.
+  std::vector<std::span<const int64_t>> slot_buffers;
+  // What holds those tensors and arrays that are in host memory.
+  std::vector<SharedMemory> host_memory;
+
+  std::chrono::milliseconds lookup_timeout{500};
+};
+
+// The longest prefix that every rank can resume from.
+struct Hit {
+  uint32_t chunks = 0;
+  uint64_t lease = 0;  // Any rank of the instance may load under it. Load it or release it.
+  absl::Status error;  // Why it is a miss, if that is not the cache's content.
+};
+
+// Where one engine group keeps the chunks of a transfer. A negative number means "none".
+struct Blocks {
+  std::span<const int64_t> ids;  // One for each block.
+};
+struct Slots {
+  std::span<const int64_t> slots;  // One for each token.
+};
+struct SlotBuffer {
+  const int64_t* slots;  // In one of ClientOptions::slot_buffers; read after the ordering point.
+};
+using Addresses = std::variant<Blocks, Slots, SlotBuffer>;
+
+// The spans in these are not needed once the call has returned.
+struct LoadRequest {
+  std::span<const Key> keys;         // Consecutive chunks, up to where the engine resumes.
+  std::vector<Addresses> addresses;  // One for each engine group.
+  uint64_t lease = 0;                // 0 loads whatever is still cached.
+  bool keep_lease = false;           // For a hit that is loaded in several calls.
+  // The copy waits for all that is now enqueued on this CUDA stream. Unset: the blocks are idle.
+  std::optional<CUstream_st*> after;
+  std::chrono::milliseconds timeout = std::chrono::seconds(30);
+};
+struct StoreRequest {
+  std::span<const Key> keys;         // From the start of the prompt.
+  uint32_t first_chunk = 0;          // Those before it are not stored.
+  std::vector<Addresses> addresses;  // One for each engine group, from the first chunk on.
+  bool ends_request = false;         // A later request may resume after the last key.
+  std::optional<CUstream_st*> after;
+  std::chrono::milliseconds timeout = std::chrono::seconds(30);
+};
+
+// One rank's or scheduler's attachment. It attaches in the background, and again whenever the
+// daemon has gone and come back; meanwhile lookups miss and transfers fail, both at once. No call
+// but the destructor and WaitUntilAttached waits for the daemon. Thread-safe.
+class Client {
+ public:
+  // Fails only if the memory cannot be exported.
+  static absl::StatusOr<std::unique_ptr<Client>> Create(const ClientOptions& options);
+
+  // Cancels what is pending, and gives the daemon two seconds to let go of the memory.
+  ~Client();
+
+  // Returns why it is not attached; early, if the daemon has refused the options as invalid.
+  absl::Status WaitUntilAttached(std::chrono::milliseconds timeout) const;
+
+  // Tokens under one key.
+  uint32_t chunk_tokens() const;
+
+  // Leave out leading chunks that the engine already holds.
+  std::future<Hit> Lookup(std::span<const Key> keys);
+  // Gives up a lease for all ranks. One that has ended is ignored.
+  void Release(uint64_t lease);
+
+  Operation Load(const LoadRequest& request);
+  Operation Store(const StoreRequest& request);
+
+ private:
+  class Impl;
+
+  explicit Client(std::unique_ptr<Impl> impl);
+
+  const std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kvdepot

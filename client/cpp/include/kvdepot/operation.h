@@ -1,0 +1,59 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "kvdepot/key.h"
+
+namespace kvdepot {
+
+namespace client {
+class OperationState;
+}
+
+// How a load or store ended.
+struct Outcome {
+  absl::Status status;
+  uint64_t bytes = 0;
+
+  // For a load that failed: the chunks to recompute. All others hold the exact bytes.
+  std::vector<uint32_t> unfilled_chunks;
+
+  // For a store: what became of its objects, one for each chunk and transfer group.
+  uint32_t stored_objects = 0;
+  uint32_t present_objects = 0;  // Already cached.
+  uint32_t skipped_objects = 0;  // A null block or a gap.
+  uint32_t shed_objects = 0;     // Dropped under overload.
+};
+
+// A load or store under way. Once it has ended, however it ended, its blocks are the worker's
+// again. Dropping it does not cancel it, and it may outlive its client. Thread-safe.
+//
+// It ends soon after its timeout at the latest, with one exception: if the daemon freezes while it
+// is writing some chunks of a load, the load ends only when the daemon goes on or exits.
+class Operation {
+ public:
+  bool done() const { return WaitFor({}); }
+  // Returns whether it has ended.
+  bool WaitFor(std::chrono::nanoseconds time) const;
+  Outcome Wait() const;
+
+  // Stops it without waiting for the daemon. Returns the chunks that the daemon may still write;
+  // they are free when the operation ends, and all others are free now. For a store, none.
+  ChunkRange Cancel() const;
+
+  // Whether the daemon has taken its own copy of the slot buffers, or no longer needs them.
+  bool slot_buffers_free() const;
+
+ private:
+  friend class Client;
+
+  explicit Operation(std::shared_ptr<client::OperationState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<client::OperationState> state_;
+};
+
+}  // namespace kvdepot

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <absl/synchronization/mutex.h>
+#include <grpcpp/client_context.h>
+
+#include <memory>
+#include <optional>
+
+#include "client/cpp/control_block.h"
+#include "kvdepot/operation.h"
+
+namespace kvdepot::client {
+
+// What an Operation points to. It has ended when it has an outcome and no chunk is in doubt.
+class OperationState {
+ public:
+  // `load_chunks` is 0 for a store.
+  explicit OperationState(size_t load_chunks) : load_chunks_(load_chunks) {}
+
+  // Both before the Operation is handed out; neither if it is refused first.
+  void Bind(std::shared_ptr<ControlBlock> block, ControlBlock::Turn turn,
+            std::shared_ptr<const DaemonProcess> daemon);
+  void SetCall(std::weak_ptr<grpc::ClientContext> call) { call_ = std::move(call); }
+
+  // The first of these decides the outcome.
+  void Complete(Outcome outcome);
+  // For when the daemon has not told what it did: revokes the transfer, and trusts no chunk.
+  void Fail(const absl::Status& status);
+
+  ChunkRange Cancel();
+  bool WaitFor(absl::Duration time) const;
+  Outcome outcome() const;
+  bool SlotBuffersFree() const;
+
+ private:
+  ChunkRange InDoubt() const;
+  bool HasOutcome() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return outcome_.has_value(); }
+
+  const size_t load_chunks_;
+  std::shared_ptr<ControlBlock> block_;
+  ControlBlock::Turn turn_;
+  std::shared_ptr<const DaemonProcess> daemon_;
+  std::weak_ptr<grpc::ClientContext> call_;
+
+  mutable absl::Mutex mutex_;
+  std::optional<Outcome> outcome_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvdepot::client

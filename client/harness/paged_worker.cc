@@ -1,0 +1,109 @@
+#include "client/harness/paged_worker.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "client/harness/noise.h"
+#include "common/status.h"
+
+namespace kvdepot::harness {
+
+std::vector<int64_t> Shuffled(size_t count, size_t length, uint64_t seed) {
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::shuffle(numbers.begin(), numbers.end(), std::mt19937_64(seed));
+  numbers.resize(length);
+  return numbers;
+}
+
+absl::StatusOr<std::unique_ptr<PagedWorker>> PagedWorker::Create(Backend backend,
+                                                                 const ModelShape& shape,
+                                                                 size_t blocks) {
+  std::unique_ptr<PagedWorker> worker(new PagedWorker(shape, blocks));
+  KVD_ASSIGN_OR_RETURN(worker->memory_,
+                       WorkerMemory::Create(backend, blocks * shape.block_bytes()));
+  KVD_ASSIGN_OR_RETURN(
+      worker->slot_memory_,
+      WorkerMemory::Create(backend, blocks * shape.block_tokens * sizeof(int64_t)));
+  return worker;
+}
+
+ClientOptions PagedWorker::Options() const {
+  Layout layout;
+  for (size_t layer = 0; layer < shape_.layers; ++layer) {
+    const Tensor tensor{.data = memory_->bytes().data() + 2 * layer * plane_bytes(),
+                        .axes = {{AxisRole::kKeyValue, 2, plane_bytes()},
+                                 {AxisRole::kPage, blocks_, shape_.page_bytes()},
+                                 {AxisRole::kSlot, shape_.block_tokens, shape_.row_bytes()},
+                                 {AxisRole::kHead, shape_.heads, shape_.row_bytes() / shape_.heads},
+                                 {AxisRole::kChannel, shape_.head_size, 2}}};
+    layout.layers.push_back(
+        {.name = fmt::format("layers.{}", layer), .dtype = {"bfloat16", 2}, .tensors = {tensor}});
+  }
+  ClientOptions options{.name_space = {.model = "pretend", .revision = "1"},
+                        .layout = std::move(layout),
+                        .slot_buffers = {slot_buffer()}};
+  memory_->AddTo(options);
+  slot_memory_->AddTo(options);
+  return options;
+}
+
+std::vector<int64_t> PagedWorker::SlotsOf(std::span<const int64_t> blocks) const {
+  std::vector<int64_t> slots;
+  for (const int64_t block : blocks) {
+    for (uint32_t i = 0; i < shape_.block_tokens; ++i) {
+      slots.push_back(block < 0 ? -1 : block * shape_.block_tokens + i);
+    }
+  }
+  return slots;
+}
+
+void PagedWorker::Compose(size_t plane, std::span<const Key> keys, std::span<const int64_t> slots,
+                          std::span<std::byte> image) const {
+  std::memset(image.data(), 0xA5, image.size());
+  for (size_t token = 0; token < slots.size(); ++token) {
+    if (slots[token] < 0) continue;
+    uint64_t seed = 0;
+    std::memcpy(&seed, keys[token * keys.size() / slots.size()].data(), sizeof seed);
+    const size_t place = token % (slots.size() / keys.size());
+    FillWithNoise(image.subspan(slots[token] * shape_.row_bytes(), shape_.row_bytes()),
+                  Mix(seed + plane) + place);
+  }
+}
+
+absl::Status PagedWorker::Fill(std::span<const Key> keys, std::span<const int64_t> slots) {
+  std::vector<std::byte> image(plane_bytes());
+  for (size_t plane = 0; plane < planes(); ++plane) {
+    Compose(plane, keys, slots, image);
+    KVD_RETURN_IF_ERROR(memory_->Write(plane * plane_bytes(), image));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PagedWorker::Verify(std::span<const Key> keys, std::span<const int64_t> slots) const {
+  std::vector<std::byte> expected(plane_bytes());
+  std::vector<std::byte> actual(plane_bytes());
+  for (size_t plane = 0; plane < planes(); ++plane) {
+    Compose(plane, keys, slots, expected);
+    KVD_RETURN_IF_ERROR(memory_->Read(plane * plane_bytes(), actual));
+    if (std::memcmp(expected.data(), actual.data(), actual.size()) == 0) continue;
+    const size_t at = std::ranges::mismatch(actual, expected).in1 - actual.begin();
+    return absl::DataLossError(fmt::format("wrong byte {} of block {} in the {} of layer {}",
+                                           at % shape_.page_bytes(), at / shape_.page_bytes(),
+                                           plane % 2 == 0 ? "keys" : "values", plane / 2));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SlotBuffer> PagedWorker::Upload(std::span<const int64_t> slots) {
+  KVD_RETURN_IF_ERROR(slot_memory_->Write(0, std::as_bytes(slots)));
+  return SlotBuffer{slot_buffer().data()};
+}
+
+std::span<const int64_t> PagedWorker::slot_buffer() const {
+  return {reinterpret_cast<const int64_t*>(slot_memory_->bytes().data()),
+          blocks_ * shape_.block_tokens};
+}
+
+}  // namespace kvdepot::harness

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "client/harness/worker_memory.h"
+#include "kvdepot/client.h"
+
+namespace kvdepot::harness {
+
+// The KV cache of a model. The defaults are those of Llama-3.1-8B in bfloat16.
+struct ModelShape {
+  uint32_t layers = 32;
+  uint32_t heads = 8;
+  uint32_t head_size = 128;
+  uint32_t block_tokens = 16;
+
+  uint64_t row_bytes() const { return uint64_t{heads} * head_size * 2; }
+  uint64_t page_bytes() const { return row_bytes() * block_tokens; }
+  uint64_t block_bytes() const { return page_bytes() * 2 * layers; }
+};
+
+// The numbers below `count` in a random order, cut to `length`.
+std::vector<int64_t> Shuffled(size_t count, size_t length, uint64_t seed);
+
+// A pretend worker. Each layer is [K and V, block, token, head, element], all in one allocation.
+// Its "KV" is random bytes that follow from each token's key and place, so that any process can
+// tell what a block should hold.
+class PagedWorker {
+ public:
+  static absl::StatusOr<std::unique_ptr<PagedWorker>> Create(Backend backend,
+                                                             const ModelShape& shape,
+                                                             size_t blocks);
+
+  // Everything but the socket.
+  ClientOptions Options() const;
+
+  // One slot for each token of these blocks.
+  std::vector<int64_t> SlotsOf(std::span<const int64_t> blocks) const;
+
+  // Puts the KV of `keys` at `slots`, and poison everywhere else. A negative slot is left out.
+  absl::Status Fill(std::span<const Key> keys, std::span<const int64_t> slots);
+  absl::Status Poison() { return Fill({}, {}); }
+  // Fails unless every byte of the memory is as Fill would leave it.
+  absl::Status Verify(std::span<const Key> keys, std::span<const int64_t> slots) const;
+
+  // Puts a slot mapping into the worker's one slot buffer.
+  absl::StatusOr<SlotBuffer> Upload(std::span<const int64_t> slots);
+
+  WorkerMemory& memory() { return *memory_; }
+
+ private:
+  PagedWorker(const ModelShape& shape, size_t blocks) : shape_(shape), blocks_(blocks) {}
+
+  // A plane is the keys, or the values, of one layer.
+  size_t planes() const { return size_t{2} * shape_.layers; }
+  size_t plane_bytes() const { return blocks_ * shape_.page_bytes(); }
+  std::span<const int64_t> slot_buffer() const;
+  void Compose(size_t plane, std::span<const Key> keys, std::span<const int64_t> slots,
+               std::span<std::byte> image) const;
+
+  const ModelShape shape_;
+  const size_t blocks_;
+  std::unique_ptr<WorkerMemory> memory_;
+  std::unique_ptr<WorkerMemory> slot_memory_;
+};
+
+}  // namespace kvdepot::harness

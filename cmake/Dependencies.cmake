@@ -1,0 +1,17 @@
+# All from Debian 12 or Ubuntu 24.04; scripts/setup.sh lists the packages.
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(absl REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(gRPC REQUIRED)
+find_package(spdlog REQUIRED)
+pkg_check_modules(numa REQUIRED IMPORTED_TARGET numa)
+pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
+if(KVDEPOT_TESTS)
+  find_package(GTest REQUIRED)
+endif()

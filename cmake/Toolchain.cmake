@@ -1,0 +1,42 @@
+# Languages, warnings and where programs land. Sets KVDEPOT_HAS_CUDA.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# In dist/, the programs find the libraries, and the libraries each other, in ../lib. Only the old
+# RPATH tag reaches that far.
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
+add_link_options(LINKER:--disable-new-dtags LINKER:--as-needed)
+
+set(KVDEPOT_HAS_CUDA ${KVDEPOT_CUDA})
+if(KVDEPOT_CUDA STREQUAL "AUTO")
+  find_package(CUDAToolkit 12.8 QUIET)
+  set(KVDEPOT_HAS_CUDA ${CUDAToolkit_FOUND})
+endif()
+if(KVDEPOT_HAS_CUDA)
+  find_package(CUDAToolkit 12.8 REQUIRED)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    # Ampere and Ada, Hopper, and PTX for all else from Turing on.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
+  endif()
+  enable_language(CUDA)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake learnt it in 3.25.2.
+  set(CMAKE_CUDA_EXTENSIONS OFF)
+else()
+  message(STATUS "No CUDA Toolkit 12.8 or later: building for host memory only")
+endif()
+
+add_library(kvdepot_warnings INTERFACE)
+target_compile_options(kvdepot_warnings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(KVDEPOT_WERROR)
+  target_compile_options(kvdepot_warnings INTERFACE
+    $<$<COMPILE_LANGUAGE:CXX>:-Werror> $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
+endif()

@@ -1,0 +1,37 @@
+# One program holds all tests, so that dist/ can carry them to a GPU machine.
+add_executable(kvdepot-tests
+  main.cc
+  daemon/bad_input_test.cc
+  daemon/interrupted_transfer_test.cc
+  daemon/layouts_test.cc
+  daemon/lifecycle_test.cc
+  daemon/liveness_test.cc
+  daemon/round_trip_test.cc
+  daemon/sharing_test.cc
+  support/child_worker.cc
+  support/daemon_test.cc
+  support/raw_client.cc
+  support/reference_layouts.cc)
+if(KVDEPOT_HAS_CUDA)
+  target_sources(kvdepot-tests PRIVATE daemon/gpu_test.cc daemon/stub_test.cc support/slow_kernel.cu)
+endif()
+target_link_libraries(kvdepot-tests
+  PRIVATE kvdepot_config kvdepot_harness kvdepot_warnings GTest::gmock nlohmann_json::nlohmann_json)
+# Tests spend their time in other processes and in the libraries, and compile much faster this way.
+target_compile_options(kvdepot-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd)
+install(TARGETS kvdepot-tests)
+
+# A suite's name starts with its area, which is its CTest label.
+include(GoogleTest)
+foreach(area Cli Client Faults Kernels Layout Tiers)
+  string(TOLOWER ${area} label)
+  set(others "FaultsGpuMemory*")
+  if(area STREQUAL "Cli")
+    set(others "Client*")
+  endif()
+  gtest_discover_tests(kvdepot-tests TEST_FILTER "${area}*-${others}" NO_PRETTY_VALUES
+    DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${label} TIMEOUT 300)
+endforeach()
+gtest_discover_tests(kvdepot-tests TEST_FILTER "FaultsGpuMemory*" NO_PRETTY_VALUES
+  DISCOVERY_TIMEOUT 60 PROPERTIES LABELS faults TIMEOUT 300 RUN_SERIAL ON)
