@@ -18,8 +18,12 @@ class CpuMachine final : public Machine {
       : worker_(worker), host_(host), threads_(threads) {}
   ~CpuMachine() override { munmap(host_, worker_.size()); }
 
-  absl::Status CopyIn() override { return Copy(worker_.data(), host_); }
-  absl::Status CopyOut() override { return Copy(host_, worker_.data()); }
+  absl::Status CopyIn(size_t offset, size_t bytes) override {
+    return Copy(&worker_[offset], host_ + offset, bytes);
+  }
+  absl::Status CopyOut(size_t offset, size_t bytes) override {
+    return Copy(host_ + offset, &worker_[offset], bytes);
+  }
 
   absl::Status Compute() override {
     for (uint64_t& value : activations_) value = harness::Mix(value + 1);
@@ -27,11 +31,11 @@ class CpuMachine final : public Machine {
   }
 
  private:
-  absl::Status Copy(std::byte* to, const std::byte* from) const {
+  absl::Status Copy(std::byte* to, const std::byte* from, size_t bytes) const {
     std::vector<std::jthread> threads;
     for (size_t i = 0; i < threads_; ++i) {
-      const size_t first = worker_.size() * i / threads_;
-      const size_t end = worker_.size() * (i + 1) / threads_;
+      const size_t first = bytes * i / threads_;
+      const size_t end = bytes * (i + 1) / threads_;
       threads.emplace_back([=] { std::memcpy(to + first, from + first, end - first); });
     }
     return absl::OkStatus();

@@ -13,15 +13,19 @@ class GpuMachine final : public Machine {
   absl::Status Open() {
     void* host = nullptr;
     KVD_CUDA(cudaHostAlloc(&host, worker_.size(), cudaHostAllocDefault));
-    host_.reset(host);
+    host_.reset(static_cast<std::byte*>(host));
     KVD_ASSIGN_OR_RETURN(weights_, cuda::Allocate(kWeightBytes));
     KVD_ASSIGN_OR_RETURN(copies_, cuda::MakeStream());
     KVD_ASSIGN_OR_RETURN(compute_, cuda::MakeStream());
     return absl::OkStatus();
   }
 
-  absl::Status CopyIn() override { return Copy(worker_.data(), host_.get()); }
-  absl::Status CopyOut() override { return Copy(host_.get(), worker_.data()); }
+  absl::Status CopyIn(size_t offset, size_t bytes) override {
+    return Copy(&worker_[offset], host_.get() + offset, bytes);
+  }
+  absl::Status CopyOut(size_t offset, size_t bytes) override {
+    return Copy(host_.get() + offset, &worker_[offset], bytes);
+  }
 
   absl::Status Compute() override {
     for (int layer = 0; layer < 8; ++layer) {
@@ -34,14 +38,14 @@ class GpuMachine final : public Machine {
  private:
   static constexpr size_t kWeightBytes = 256 * kMiB;
 
-  absl::Status Copy(void* to, const void* from) const {
-    KVD_CUDA(cudaMemcpyAsync(to, from, worker_.size(), cudaMemcpyDefault, copies_.get()));
+  absl::Status Copy(void* to, const void* from, size_t bytes) const {
+    KVD_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, copies_.get()));
     KVD_CUDA(cudaStreamSynchronize(copies_.get()));
     return absl::OkStatus();
   }
 
   const std::span<std::byte> worker_;
-  std::unique_ptr<void, cuda::Deleter<cudaFreeHost>> host_;
+  std::unique_ptr<std::byte, cuda::Deleter<cudaFreeHost>> host_;
   cuda::DeviceMemory weights_;
   cuda::Stream copies_;
   cuda::Stream compute_;

@@ -13,9 +13,9 @@ class Machine {
  public:
   virtual ~Machine() = default;
 
-  // One contiguous copy of all the bytes, to or from the worker's memory. Both return when it ends.
-  virtual absl::Status CopyIn() = 0;
-  virtual absl::Status CopyOut() = 0;
+  // One contiguous copy, to or from the worker's memory. Both return when it has ended.
+  virtual absl::Status CopyIn(size_t offset, size_t bytes) = 0;
+  virtual absl::Status CopyOut(size_t offset, size_t bytes) = 0;
 
   // One step of memory-bound work, on memory of its own. May run beside a copy.
   virtual absl::Status Compute() = 0;

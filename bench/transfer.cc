@@ -42,9 +42,10 @@ void PrintJson(const TransferOptions& options, const absl::StatusOr<TransferResu
   if (result.ok()) {
     report["bytes"] = result->bytes;
     for (const auto& [name, speed] : Directions(*result)) {
-      report[name + "_gb_per_s"] = Rate(result->bytes, speed.seconds);
-      report[name + "_limit_gb_per_s"] = Rate(result->bytes, speed.limit_seconds);
-      report[name + "_ratio"] = speed.limit_seconds / speed.seconds;
+      report[name + "_gb_per_s"] = Rate(result->bytes, speed.steady.seconds);
+      report[name + "_limit_gb_per_s"] = Rate(result->bytes, speed.steady.limit_seconds);
+      report[name + "_ratio"] = speed.steady.ratio();
+      report[name + "_ratio_after_idle"] = speed.after_idle.ratio();
       if (options.busy) report[name + "_worker_keeps"] = speed.worker_keeps;
     }
   }
@@ -55,12 +56,13 @@ void PrintTable(const TransferOptions& options, const TransferResult& result) {
   fmt::print("{} in {} pages on {}; median of {} rounds, every byte verified\n",
              FormatBytes(result.bytes), FormatBytes(options.shape.page_bytes()), DeviceOf(options),
              options.rounds);
-  fmt::print("{:<6}{:>9}{:>8}{:>12}{:>7}{}\n", "", "ms", "GB/s", "limit GB/s", "ratio",
-             options.busy ? "  worker keeps" : "");
+  fmt::print("{:<6}{:>9}{:>8}{:>12}{:>7}{:>12}{}\n", "", "ms", "GB/s", "limit GB/s", "ratio",
+             "after idle", options.busy ? "  worker keeps" : "");
   for (const auto& [name, speed] : Directions(result)) {
-    fmt::print("{:<6}{:>9.3f}{:>8.1f}{:>12.1f}{:>7.3f}{}\n", name, speed.seconds * 1e3,
-               Rate(result.bytes, speed.seconds), Rate(result.bytes, speed.limit_seconds),
-               speed.limit_seconds / speed.seconds,
+    fmt::print("{:<6}{:>9.3f}{:>8.1f}{:>12.1f}{:>7.3f}{:>12.3f}{}\n", name,
+               speed.steady.seconds * 1e3, Rate(result.bytes, speed.steady.seconds),
+               Rate(result.bytes, speed.steady.limit_seconds), speed.steady.ratio(),
+               speed.after_idle.ratio(),
                options.busy ? fmt::format("{:>13.0f}%", speed.worker_keeps * 100) : "");
   }
 }

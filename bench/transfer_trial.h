@@ -17,14 +17,21 @@ struct TransferOptions {
   std::string addresses = "blocks";  // Or "slots" for whole blocks, or "scattered" for any slots.
   std::string path = "auto";
   uint32_t threads = 1;
-  uint32_t rounds = 15;
+  uint32_t rounds = 7;
   bool busy = false;
 };
 
 // Medians over the rounds.
-struct Speed {
+struct Timing {
   double seconds = 0;
   double limit_seconds = 0;
+
+  double ratio() const { return limit_seconds / seconds; }
+};
+
+struct Speed {
+  Timing steady;            // A transfer that is submitted when the one before it has ended.
+  Timing after_idle;        // The first of a round: it finds threads asleep and caches cold.
   double worker_keeps = 0;  // If it is busy: its speed during transfers over its speed alone.
 };
 

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 #include "kvdepot/key.h"
 
@@ -17,10 +18,22 @@ class alignas(64) ControlEntry {
  public:
   static constexpr uint32_t kMaxSerial = (1U << 29) - 1;
 
+  // What a transfer that succeeded did. The numbers are those of its response.
+  struct Receipt {
+    uint64_t bytes = 0;
+    uint32_t stored_objects = 0;
+    uint32_t present_objects = 0;
+    uint32_t skipped_objects = 0;
+    uint32_t shed_objects = 0;
+  };
+
   // The worker's side.
 
   // Requires that nothing is claimed by a live daemon.
-  void Open(uint32_t serial) { claim_ = uint64_t{serial} << kSerialShift; }
+  void Open(uint32_t serial) {
+    ready_ = slots_read_ = succeeded_ = 0;
+    claim_ = uint64_t{serial} << kSerialShift;
+  }
   void Revoke(uint32_t serial) {
     uint64_t word = claim_;
     while (SerialOf(word) == serial && !claim_.compare_exchange_weak(word, word | kRevoked)) {
@@ -32,9 +45,16 @@ class alignas(64) ControlEntry {
     return {.first = static_cast<uint32_t>(word & kChunkMask),
             .end = static_cast<uint32_t>((word >> kEndShift) & kChunkMask)};
   }
+  // Whether the daemon has no claim of any kind, so that the entry may be reused.
+  bool IsUnclaimed(uint32_t serial) const { return Claimed(serial) == ChunkRange{}; }
   // Writing the serial here, from the CPU or from a stream, marks the ordering point.
   std::atomic<uint32_t>& ready() { return ready_; }
   bool SlotsWereRead(uint32_t serial) const { return slots_read_ == serial; }
+
+  // Tells of a success sooner than the response does, which has threads to wake on its way.
+  std::optional<Receipt> ReceiptOf(uint32_t serial) const {
+    return succeeded_ == serial ? std::optional(receipt_) : std::nullopt;
+  }
 
   // The daemon's side.
 
@@ -57,13 +77,25 @@ class alignas(64) ControlEntry {
       if (claim_.compare_exchange_strong(word, With(word, chunks))) return;
     }
   }
-  void MarkSlotsRead(uint32_t serial) { slots_read_ = serial; }
+  void MarkSlotsRead(uint32_t serial) {
+    if (IsLive(serial)) slots_read_ = serial;
+  }
+  // It claims first, which keeps the worker from reusing the
+  // entry while the receipt is half written.
+  void MarkSucceeded(uint32_t serial, const Receipt& receipt) {
+    if (!Claim(serial, kReceiptClaim)) return;
+    receipt_ = receipt;
+    succeeded_ = serial;
+    Narrow(serial, {});
+  }
 
  private:
   static constexpr int kEndShift = 17;
   static constexpr int kSerialShift = 34;
   static constexpr uint64_t kChunkMask = (1U << kEndShift) - 1;
   static constexpr uint64_t kRevoked = uint64_t{1} << 63;
+
+  static constexpr ChunkRange kReceiptClaim = {1, 1};  // No chunk, yet not the idle {0, 0}.
 
   static uint32_t SerialOf(uint64_t word) { return (word >> kSerialShift) & kMaxSerial; }
   static bool IsLive(uint64_t word, uint32_t serial) { return word >> kSerialShift == serial; }
@@ -75,6 +107,8 @@ class alignas(64) ControlEntry {
   std::atomic<uint64_t> claim_;
   std::atomic<uint32_t> ready_;
   std::atomic<uint32_t> slots_read_;
+  Receipt receipt_;
+  std::atomic<uint32_t> succeeded_;
 };
 
 static_assert(sizeof(ControlEntry) == 64 && std::atomic<uint64_t>::is_always_lock_free);

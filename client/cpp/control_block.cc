@@ -27,7 +27,6 @@ absl::StatusOr<ControlBlock::Turn> ControlBlock::Open(std::shared_ptr<const Daem
   }
 
   const uint32_t serial = uses_[index].serial % ControlEntry::kMaxSerial + 1;
-  entry(index).ready() = 0;
   entry(index).Open(serial);
   uses_[index] = {.serial = serial, .daemon = std::move(daemon)};
   if (after) KVD_RETURN_IF_ERROR(signal_->Write(*after, entry(index).ready(), serial));
@@ -48,7 +47,7 @@ bool ControlBlock::AwaitsStream(uint32_t index) const {
 bool ControlBlock::IsFree(uint32_t index) const {
   const Use& use = uses_[index];
   return !use.open && !AwaitsStream(index) &&
-         (!use.daemon || entry(index).Claimed(use.serial).empty() || use.daemon->HasExited());
+         (!use.daemon || entry(index).IsUnclaimed(use.serial) || use.daemon->HasExited());
 }
 
 }  // namespace kvdepot::client

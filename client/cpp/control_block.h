@@ -37,6 +37,7 @@ class ControlBlock {
   ControlEntry& entry(uint32_t index) const {
     return reinterpret_cast<ControlEntry*>(memory_.bytes().data())[index];
   }
+  bool on_gpu() const { return signal_ != nullptr; }
   int descriptor() const { return memory_.descriptor(); }
 
  private:

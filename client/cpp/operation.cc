@@ -1,6 +1,7 @@
 #include <absl/time/clock.h>
 
 #include <numeric>
+#include <thread>
 
 #include "client/cpp/operation_state.h"
 
@@ -30,7 +31,10 @@ void OperationState::Bind(std::shared_ptr<ControlBlock> block, ControlBlock::Tur
 
 void OperationState::Complete(Outcome outcome) {
   const absl::MutexLock lock(&mutex_);
-  if (outcome_) return;
+  if (!outcome_) CompleteLocked(std::move(outcome));
+}
+
+void OperationState::CompleteLocked(Outcome outcome) {
   outcome_ = std::move(outcome);
   if (block_) block_->Close(turn_);
 }
@@ -48,16 +52,40 @@ ChunkRange OperationState::Cancel() {
   return InDoubt();
 }
 
-bool OperationState::WaitFor(absl::Duration time) const {
-  const absl::Time deadline = absl::Now() + time;
-  {
-    const absl::MutexLock lock(&mutex_);
-    if (!outcome_ &&
-        (time <= absl::ZeroDuration() ||
-         !mutex_.AwaitWithTimeout(absl::Condition(this, &OperationState::HasOutcome), time))) {
-      return false;
+bool OperationState::Poll() {
+  const absl::MutexLock lock(&mutex_);
+  if (outcome_) return true;
+  const auto receipt = block_->entry(turn_.entry).ReceiptOf(turn_.serial);
+  if (!receipt) return false;
+  CompleteLocked({.bytes = receipt->bytes,
+                  .stored_objects = receipt->stored_objects,
+                  .present_objects = receipt->present_objects,
+                  .skipped_objects = receipt->skipped_objects,
+                  .shed_objects = receipt->shed_objects});
+  return true;
+}
+
+bool OperationState::AwaitOutcome(absl::Time deadline) {
+  // Waking a thread can take as long as copying ten megabytes, so a GPU's worker spins for a while
+  // first, as it does when it waits for CUDA. Without a GPU, the copy needs the processor.
+  constexpr absl::Duration kLongestSpin = absl::Milliseconds(25);
+  const absl::Time spin_end = absl::Now() + kLongestSpin;
+  while (!Poll()) {
+    const absl::Time now = absl::Now();
+    if (now >= deadline) return false;
+    if (block_->on_gpu() && now < spin_end) {
+      std::this_thread::yield();
+    } else {
+      const absl::MutexLock lock(&mutex_);
+      mutex_.AwaitWithDeadline(absl::Condition(this, &OperationState::HasOutcome), deadline);
     }
   }
+  return true;
+}
+
+bool OperationState::WaitFor(absl::Duration time) {
+  const absl::Time deadline = absl::Now() + time;
+  if (!AwaitOutcome(deadline)) return false;
   for (absl::Duration pause = absl::Microseconds(50); !InDoubt().empty();
        pause = std::min(2 * pause, absl::Milliseconds(10))) {
     if (absl::Now() >= deadline) return false;

@@ -28,11 +28,15 @@ class OperationState {
   void Fail(const absl::Status& status);
 
   ChunkRange Cancel();
-  bool WaitFor(absl::Duration time) const;
+  bool WaitFor(absl::Duration time);
   Outcome outcome() const;
   bool SlotBuffersFree() const;
 
  private:
+  // Returns whether there is an outcome, having taken it from the daemon's receipt if need be.
+  bool Poll();
+  bool AwaitOutcome(absl::Time deadline);
+  void CompleteLocked(Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   ChunkRange InDoubt() const;
   bool HasOutcome() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return outcome_.has_value(); }
 

@@ -17,7 +17,7 @@ void Load::Pin(cache::Cache& cache) {
 
 void Load::Abort(const absl::Status& status) {
   objects_.clear();
-  CountEnd(/*failed=*/true);
+  MarkFailed();
   done_(status);
 }
 
@@ -89,7 +89,11 @@ void Load::Finish() {
   }
   objects_.clear();
   counters().loaded_bytes += result_.bytes;
-  CountEnd(/*failed=*/!result_.failure.ok());
+  if (result_.failure.ok()) {
+    MarkSucceeded({.bytes = result_.bytes});
+  } else {
+    MarkFailed();
+  }
   done_(std::move(result_));
 }
 

@@ -143,9 +143,18 @@ void Operation::Narrow(ChunkRange chunks) {
   if (entry_ != nullptr) entry_->Narrow(control_.serial, chunks);
 }
 
-void Operation::CountEnd(bool failed) {
+void Operation::MarkSucceeded(const ControlEntry::Receipt& receipt) {
+  StopCounting();
+  if (entry_ != nullptr) entry_->MarkSucceeded(control_.serial, receipt);
+}
+
+void Operation::MarkFailed() {
   if (!accepted_) return;
-  if (failed) ++counters_.failed_transfers;
+  ++counters_.failed_transfers;
+  StopCounting();
+}
+
+void Operation::StopCounting() {
   --attachment_->pending_transfers;
   --counters_.pending_transfers;
 }

@@ -37,8 +37,9 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
 
   // Called once, just before the first piece.
   virtual void Begin() = 0;
-  // Call once, just before answering.
-  void CountEnd(bool failed);
+  // Call one of these, once, just before answering.
+  void MarkSucceeded(const ControlEntry::Receipt& receipt);
+  void MarkFailed();
 
   // Both do nothing without a control entry.
   absl::Status Claim(ChunkRange chunks);
@@ -54,6 +55,7 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   absl::StatusOr<const std::byte*> Locate(const SlotBuffer& buffer) const;
   absl::StatusOr<layout::Addresses> Read(const SlotBuffer& buffer) const;
   absl::Status Plan();
+  void StopCounting();
 
   const transfer::Direction direction_;
   const std::shared_ptr<Attachment> attachment_;

@@ -20,7 +20,7 @@ void Store::Shed() {
 }
 
 void Store::Abort(const absl::Status& status) {
-  CountEnd(/*failed=*/true);
+  MarkFailed();
   done_(status);
 }
 
@@ -58,7 +58,7 @@ void Store::Finish() {
     Abort(failure_);
     return;
   }
-  CountEnd(/*failed=*/false);
+  MarkSucceeded({tally.stored_bytes, tally.stored, tally.present, tally.skipped, tally.shed});
   done_(tally);
 }
 

@@ -15,8 +15,7 @@ namespace {
 
 // From this length on, the copy engine moves separate spans as fast as staging does, and unlike a
 // kernel it takes no time from the worker. docs/performance.md has the measurement.
-constexpr uint64_t kDirectLoadBytes = 32 * kKiB;
-constexpr uint64_t kDirectStoreBytes = 64 * kKiB;
+constexpr uint64_t kDirectSpanBytes = 64 * kKiB;
 
 constexpr size_t kDepth = 4;
 constexpr uint64_t kLargestPiece = 32 * kMiB;
@@ -120,9 +119,7 @@ class GpuCopier final : public Copier {
   }
 
   bool PrefersDirect(const layout::Geometry& geometry) const {
-    if (path_ != Path::kAuto) return path_ == Path::kDirect;
-    return geometry.span_bytes >=
-           (direction_ == Direction::kScatter ? kDirectLoadBytes : kDirectStoreBytes);
+    return path_ == Path::kAuto ? geometry.span_bytes >= kDirectSpanBytes : path_ == Path::kDirect;
   }
 
   absl::Status EnqueueDirect(const Part& part, const Flight& flight) {

@@ -8,7 +8,7 @@ namespace {
 // An idle link gets a small piece, which is quick to prepare. Each next one is prepared while
 // those before it are copied, so it can be larger.
 constexpr uint64_t kFirstPieceBytes = 4 * kMiB;
-constexpr int kPiecesBySubmitter = 2;
+constexpr int kPiecesBySubmitter = 3;
 
 // With this much queued behind a piece, the link stays busy even if its end is noticed late.
 constexpr uint64_t kAmpleBacklogBytes = 24 * kMiB;

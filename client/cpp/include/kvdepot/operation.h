@@ -37,7 +37,7 @@ struct Outcome {
 class Operation {
  public:
   bool done() const { return WaitFor({}); }
-  // Returns whether it has ended.
+  // Returns whether it has ended. On a GPU, both waits spin for their first 25 ms.
   bool WaitFor(std::chrono::nanoseconds time) const;
   Outcome Wait() const;
 
