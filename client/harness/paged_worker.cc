@@ -1,8 +1,10 @@
 #include "client/harness/paged_worker.h"
 
 #include <algorithm>
+#include <future>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "client/harness/noise.h"
 #include "common/status.h"
@@ -72,28 +74,49 @@ void PagedWorker::Compose(size_t plane, std::span<const Key> keys, std::span<con
   }
 }
 
-absl::Status PagedWorker::Fill(std::span<const Key> keys, std::span<const int64_t> slots) {
-  std::vector<std::byte> image(plane_bytes());
-  for (size_t plane = 0; plane < planes(); ++plane) {
-    Compose(plane, keys, slots, image);
-    KVD_RETURN_IF_ERROR(memory_->Write(plane * plane_bytes(), image));
+absl::Status PagedWorker::ForEachPlane(const PlaneVisitor& visit) const {
+  constexpr size_t kLargePlane = 1 << 20;
+  const size_t threads =
+      plane_bytes() < kLargePlane ? 1 : std::clamp(std::thread::hardware_concurrency(), 1U, 8U);
+  std::vector<std::future<absl::Status>> results;
+  for (size_t first = 0; first < threads; ++first) {
+    results.push_back(
+        std::async(first == 0 ? std::launch::deferred : std::launch::async, [&, first] {
+          std::vector<std::byte> image(plane_bytes());
+          absl::Status status;
+          for (size_t plane = first; plane < planes(); plane += threads)
+            status.Update(visit(plane, image));
+          return status;
+        }));
   }
-  return absl::OkStatus();
+  absl::Status status;
+  for (std::future<absl::Status>& result : results) status.Update(result.get());
+  return status;
+}
+
+absl::Status PagedWorker::Fill(std::span<const Key> keys, std::span<const int64_t> slots) {
+  return ForEachPlane([&](size_t plane, std::span<std::byte> image) {
+    Compose(plane, keys, slots, image);
+    return memory_->Write(plane * plane_bytes(), image);
+  });
 }
 
 absl::Status PagedWorker::Verify(std::span<const Key> keys, std::span<const int64_t> slots) const {
-  std::vector<std::byte> expected(plane_bytes());
-  std::vector<std::byte> actual(plane_bytes());
-  for (size_t plane = 0; plane < planes(); ++plane) {
+  return ForEachPlane([&](size_t plane, std::span<std::byte> expected) -> absl::Status {
     Compose(plane, keys, slots, expected);
-    KVD_RETURN_IF_ERROR(memory_->Read(plane * plane_bytes(), actual));
-    if (std::memcmp(expected.data(), actual.data(), actual.size()) == 0) continue;
-    const size_t at = std::ranges::mismatch(actual, expected).in1 - actual.begin();
-    return absl::DataLossError(fmt::format("wrong byte {} of block {} in the {} of layer {}",
-                                           at % shape_.page_bytes(), at / shape_.page_bytes(),
-                                           plane % 2 == 0 ? "keys" : "values", plane / 2));
-  }
-  return absl::OkStatus();
+    std::vector<std::byte> actual(std::min<size_t>(expected.size(), 4 << 20));
+    for (size_t start = 0; start < expected.size(); start += actual.size()) {
+      actual.resize(std::min(actual.size(), expected.size() - start));
+      KVD_RETURN_IF_ERROR(memory_->Read(plane * plane_bytes() + start, actual));
+      if (std::memcmp(&expected[start], actual.data(), actual.size()) == 0) continue;
+      const size_t at =
+          std::ranges::mismatch(expected.subspan(start), actual).in1 - expected.begin();
+      return absl::DataLossError(fmt::format("wrong byte {} of block {} in the {} of layer {}",
+                                             at % shape_.page_bytes(), at / shape_.page_bytes(),
+                                             plane % 2 == 0 ? "keys" : "values", plane / 2));
+    }
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<SlotBuffer> PagedWorker::Upload(std::span<const int64_t> slots) {

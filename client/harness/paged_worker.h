@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -57,6 +58,9 @@ class PagedWorker {
   size_t planes() const { return size_t{2} * shape_.layers; }
   size_t plane_bytes() const { return blocks_ * shape_.page_bytes(); }
   std::span<const int64_t> slot_buffer() const;
+  // Gives each call a buffer of one plane's size. Large planes are visited in parallel.
+  using PlaneVisitor = std::function<absl::Status(size_t plane, std::span<std::byte> image)>;
+  absl::Status ForEachPlane(const PlaneVisitor& visit) const;
   void Compose(size_t plane, std::span<const Key> keys, std::span<const int64_t> slots,
                std::span<std::byte> image) const;
 

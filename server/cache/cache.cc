@@ -48,13 +48,14 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
   return hit;
 }
 
-Pins Cache::Pin(const Space& space, std::span<const Key> keys) {
+Pins Cache::Pin(const Space& space, std::span<const Key> keys,
+                absl::FunctionRef<bool(size_t)> needed) {
   Pins pins(this);
   pins.objects_.resize(keys.size());
   const absl::MutexLock lock(&mutex_);
   ++clock_;
-  for (size_t chunk = FirstNeeded(space.reach, keys.size()); chunk < keys.size(); ++chunk) {
-    Object* const object = index_.Find({space.id, keys[chunk]});
+  for (size_t chunk = 0; chunk < keys.size(); ++chunk) {
+    Object* const object = needed(chunk) ? index_.Find({space.id, keys[chunk]}) : nullptr;
     if (object == nullptr) continue;
     index_.Pin(*object, clock_);
     Index::Keep(*object);

@@ -59,8 +59,8 @@ class Cache {
   // The longest prefix of `keys` from which every space of every rank can resume.
   Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys);
 
-  // Pins what the space needs in order to resume after the last key. One entry for each key.
-  Pins Pin(const Space& space, std::span<const Key> keys);
+  // One entry for each key.
+  Pins Pin(const Space& space, std::span<const Key> keys, absl::FunctionRef<bool(size_t)> needed);
 
   Report GetReport() const;
 

@@ -3,8 +3,8 @@
 #include <absl/container/btree_set.h>
 #include <absl/container/flat_hash_set.h>
 
+#include <bit>
 #include <memory>
-#include <string_view>
 
 #include "kvdepot/key.h"
 #include "server/memory/allocator.h"
@@ -80,8 +80,8 @@ class Index {
     static const ObjectId& IdOf(const std::unique_ptr<Object>& object) { return object->id_; }
 
     size_t operator()(const auto& item) const {
-      return absl::Hash<std::string_view>()(
-          {reinterpret_cast<const char*>(&IdOf(item)), sizeof(ObjectId)});
+      const auto words = std::bit_cast<std::array<uint64_t, 4>>(IdOf(item));
+      return absl::HashOf(words[0], words[2], words[3]);
     }
     bool operator()(const auto& a, const auto& b) const { return IdOf(a) == IdOf(b); }
   };

@@ -21,7 +21,7 @@ absl::StatusOr<uint64_t> LeaseTable::Grant(const Holder& holder, std::vector<Pin
   size_t objects = 0;
   for (uint32_t rank = 0; rank < ranks.size(); ++rank) {
     objects += ranks[rank].size();
-    lease.shares.emplace(rank, std::move(ranks[rank]));
+    lease.shares.emplace(rank, std::make_shared<Pins>(std::move(ranks[rank])));
   }
   if (leases_.size() >= limits::kLeases || leased_objects_ + objects > limits::kLeasedObjects) {
     return absl::ResourceExhaustedError(
@@ -37,19 +37,21 @@ void LeaseTable::Expire(Clock::time_point now) {
   while (!leases_.empty() && leases_.begin()->second.expiry <= now) Erase(leases_.begin());
 }
 
-absl::Status LeaseTable::CheckShare(const Holder& holder, uint64_t id) const {
+absl::StatusOr<LeaseTable::Share> LeaseTable::FindShare(const Holder& holder, uint64_t id) const {
   const auto lease = leases_.find(id);
-  if (lease == leases_.end() || lease->second.taker.instance != holder.instance || !holder.rank ||
-      !lease->second.shares.contains(*holder.rank)) {
+  if (lease == leases_.end() || lease->second.taker.instance != holder.instance || !holder.rank) {
     return Unknown(id);
   }
-  return absl::OkStatus();
+  const auto share = lease->second.shares.find(*holder.rank);
+  if (share == lease->second.shares.end()) return Unknown(id);
+  return share->second;
 }
 
 absl::Status LeaseTable::ReleaseShare(const Holder& holder, uint64_t id) {
-  KVD_RETURN_IF_ERROR(CheckShare(holder, id));
+  KVD_ASSIGN_OR_RETURN(const Share share, FindShare(holder, id));
   const auto lease = leases_.find(id);
-  leased_objects_ -= lease->second.shares.extract(holder.rank.value_or(0)).mapped().size();
+  leased_objects_ -= share->size();
+  lease->second.shares.erase(holder.rank.value_or(0));
   if (lease->second.shares.empty()) Erase(lease);
   return absl::OkStatus();
 }
@@ -73,7 +75,7 @@ void LeaseTable::Forget(const Holder& holder) {
 }
 
 void LeaseTable::Erase(Leases::iterator lease) {
-  for (const auto& [rank, pins] : lease->second.shares) leased_objects_ -= pins.size();
+  for (const auto& [rank, share] : lease->second.shares) leased_objects_ -= share->size();
   leases_.erase(lease);
 }
 

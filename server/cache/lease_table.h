@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "server/cache/cache.h"
@@ -23,6 +24,9 @@ class LeaseTable {
     std::optional<uint32_t> rank;  // Unset for a scheduler.
   };
 
+  // One rank's part of a lease. Its objects stay pinned until the last copy is gone.
+  using Share = std::shared_ptr<const Pins>;
+
   // Ids count up from `first_id`. Choose it at random, so that a lease from before a restart is
   // not taken for a new one.
   LeaseTable(Clock::duration lifetime, uint64_t first_id)
@@ -34,7 +38,7 @@ class LeaseTable {
   void Expire(Clock::time_point now);
 
   // All three fail, and change nothing, unless the holder's instance still has what is named.
-  absl::Status CheckShare(const Holder& holder, uint64_t id) const;
+  absl::StatusOr<Share> FindShare(const Holder& holder, uint64_t id) const;
   absl::Status ReleaseShare(const Holder& holder, uint64_t id);
   absl::Status Release(const Holder& holder, uint64_t id);
 
@@ -47,7 +51,7 @@ class LeaseTable {
   struct Lease {
     Holder taker;
     Clock::time_point expiry;
-    std::map<uint32_t, Pins> shares;  // By rank; never empty.
+    std::map<uint32_t, Share> shares;  // By rank; never empty.
   };
   using Leases = std::map<uint64_t, Lease>;  // By id, which is also by expiry.
 

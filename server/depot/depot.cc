@@ -121,8 +121,8 @@ absl::Status Depot::Release(const Key& attachment, uint64_t lease, bool this_ran
 void Depot::StartLoad(LoadRequest request, LoadCallback done) {
   const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
   if (!caller.ok()) return done(caller.status());
-  auto load =
-      std::make_shared<Load>(*caller, std::move(request.transfer), counters_, std::move(done));
+  auto load = std::make_shared<Load>(*caller, std::move(request.transfer), cache_, counters_,
+                                     std::move(done));
   const absl::Status status = Admit(*load, (*caller)->holder, request.lease, request.keep_lease);
   if (!status.ok()) return load->Abort(status);
   StartWhenReady(std::move(load));
@@ -131,10 +131,11 @@ void Depot::StartLoad(LoadRequest request, LoadCallback done) {
 absl::Status Depot::Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
                           bool keep_lease) {
   KVD_RETURN_IF_ERROR(load.Accept());
-  load.Pin(cache_);  // Before the lease lets go.
   if (lease == 0) return absl::OkStatus();
   const absl::MutexLock lock(&mutex_);
-  return keep_lease ? leases().CheckShare(holder, lease) : leases().ReleaseShare(holder, lease);
+  KVD_ASSIGN_OR_RETURN(cache::LeaseTable::Share share, leases().FindShare(holder, lease));
+  load.Hold(std::move(share));
+  return keep_lease ? absl::OkStatus() : leases_.ReleaseShare(holder, lease);
 }
 
 void Depot::StartStore(StoreRequest request, StoreCallback done) {

@@ -4,97 +4,106 @@
 
 namespace kvdepot::depot {
 
-Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, Counters& counters,
-           LoadCallback done)
+Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, cache::Cache& cache,
+           Counters& counters, LoadCallback done)
     : Operation(transfer::Direction::kScatter, std::move(attachment), std::move(transfer),
                 counters),
-      done_(std::move(done)) {}
-
-void Load::Pin(cache::Cache& cache) {
-  for (const cache::Space& space : attachment().spaces)
-    objects_.push_back(cache.Pin(space, keys()));
-}
+      done_(std::move(done)),
+      cache_(cache) {}
 
 void Load::Abort(const absl::Status& status) {
-  objects_.clear();
+  share_.reset();
   MarkFailed();
   done_(status);
 }
 
 void Load::Begin() {
   end_chunk_ = static_cast<uint32_t>(keys().size());
-  filled_.resize(end_chunk_);
-  for (uint32_t chunk = 0; chunk < end_chunk_; ++chunk) {
-    if (!Lacks(chunk)) continue;
-    result_.failure = absl::NotFoundError(
-        fmt::format("chunk {} is not cached; load under a lease, and only up to its hit", chunk));
-    if (!FailsByChunk()) Stop(result_.failure);
-    return;
-  }
-}
-
-bool Load::FailsByChunk() const {
-  return attachment().spaces.size() == 1 && !attachment().spaces.front().reach;
-}
-
-bool Load::Lacks(uint32_t chunk) const {
-  for (size_t group = 0; group < objects_.size(); ++group) {
-    if (objects_[group][chunk] == nullptr && plans()[group].Copies(chunk)) return true;
-  }
-  return false;
+  missing_.resize(end_chunk_);
+  copied_.resize(end_chunk_);
 }
 
 transfer::Piece Load::NextPiece(uint64_t max_bytes) {
-  uint64_t chunk_bytes = 0;
-  for (const cache::Space& space : attachment().spaces) chunk_bytes += space.object_bytes;
-
-  transfer::Piece piece(objects_.size());
-  Flight& flight = flights_.emplace_back(Flight{.chunks = {.first = next_chunk_}});
-  for (; HasMore() && (flight.bytes == 0 || flight.bytes + chunk_bytes <= max_bytes);
-       ++next_chunk_) {
-    for (size_t group = 0; group < objects_.size(); ++group) {
-      const cache::Object* const object = objects_[group][next_chunk_];
-      if (object == nullptr || !plans()[group].Copies(next_chunk_)) continue;
-      piece[group].Add(plans()[group], next_chunk_, object->bytes());
-      flight.bytes += attachment().spaces[group].object_bytes;
-    }
-  }
-  flight.chunks.end = next_chunk_;
-
+  Flight& flight = flights_.emplace_back(Flight{.chunks = TakeChunks(max_bytes)});
   absl::Status status = Interruption();
   if (status.ok()) status = Claim(ChunksInFlight());
-  if (status.ok()) return piece;
+  if (status.ok()) return Find(flight);
   Stop(status);
-  flight = {.chunks = {flight.chunks.first, flight.chunks.first}};
+  flight.chunks.end = flight.chunks.first;
   return {};
 }
 
+ChunkRange Load::TakeChunks(uint64_t max_bytes) {
+  const uint32_t first = next_chunk_;
+  for (uint64_t bytes = 0; HasMore(); ++next_chunk_) {
+    const bool has_some = bytes > 0;
+    for (const layout::CopyPlan& plan : plans()) {
+      if (plan.Copies(next_chunk_)) bytes += plan.geometry->object_bytes();
+    }
+    if (has_some && bytes > max_bytes) break;
+  }
+  return {first, next_chunk_};
+}
+
+transfer::Piece Load::Find(Flight& flight) {
+  const auto [first, end] = flight.chunks;
+  transfer::Piece piece(plans().size());
+  for (size_t group = 0; group < piece.size(); ++group) {
+    const layout::CopyPlan& plan = plans()[group];
+    const cache::Pins& objects = flight.objects.emplace_back(
+        cache_.Pin(attachment().spaces[group], std::span(keys()).subspan(first, end - first),
+                   [&](size_t i) { return plan.Copies(first + i); }));
+    for (uint32_t chunk = first; chunk < end; ++chunk) {
+      if (const cache::Object* object = objects[chunk - first]) {
+        piece[group].Add(plan, chunk, object->bytes());
+      } else if (plan.Copies(chunk)) {
+        Miss(chunk);
+      }
+    }
+    flight.bytes += piece[group].bytes();
+  }
+  return piece;
+}
+
+void Load::Miss(uint32_t chunk) {
+  missing_[chunk] = true;
+  if (result_.failure.ok()) {
+    result_.failure = absl::NotFoundError(
+        fmt::format("chunk {} is not cached; load under a lease, and only up to its hit", chunk));
+  }
+  if (!FailsByChunk()) Stop(result_.failure);
+}
+
 void Load::PieceEnded(const absl::Status& status) {
-  const Flight flight = flights_.front();
+  const Flight flight = std::move(flights_.front());
   flights_.pop_front();
   Narrow(ChunksInFlight());
   if (!status.ok()) {
     Stop(status);
     return;
   }
-  for (uint32_t chunk = flight.chunks.first; chunk < flight.chunks.end; ++chunk) {
-    filled_[chunk] = !Lacks(chunk);
-  }
+  std::fill(copied_.begin() + flight.chunks.first, copied_.begin() + flight.chunks.end, true);
   result_.bytes += flight.bytes;
 }
 
 void Load::Finish() {
-  for (uint32_t chunk = 0; chunk < filled_.size() && !result_.failure.ok(); ++chunk) {
-    if (!filled_[chunk] || !FailsByChunk()) result_.unfilled_chunks.push_back(chunk);
-  }
-  objects_.clear();
+  share_.reset();
   counters().loaded_bytes += result_.bytes;
   if (result_.failure.ok()) {
     MarkSucceeded({.bytes = result_.bytes});
   } else {
     MarkFailed();
+    for (uint32_t chunk = 0; chunk < keys().size(); ++chunk) {
+      if (missing_[chunk] || !copied_[chunk] || !FailsByChunk()) {
+        result_.unfilled_chunks.push_back(chunk);
+      }
+    }
   }
   done_(std::move(result_));
+}
+
+bool Load::FailsByChunk() const {
+  return attachment().spaces.size() == 1 && !attachment().spaces.front().reach;
 }
 
 ChunkRange Load::ChunksInFlight() const {

@@ -7,14 +7,16 @@
 
 namespace kvdepot::depot {
 
-// Copies cached objects into a worker's pages.
+// Copies cached objects into a worker's pages. Objects are found and pinned piece by piece, while
+// earlier pieces are being copied.
 class Load final : public Operation {
  public:
-  Load(std::shared_ptr<Attachment> attachment, Transfer transfer, Counters& counters,
-       LoadCallback done);
+  Load(std::shared_ptr<Attachment> attachment, Transfer transfer, cache::Cache& cache,
+       Counters& counters, LoadCallback done);
 
-  // Pins the objects until the load ends, however long it stalls and whatever its lease does.
-  void Pin(cache::Cache& cache);
+  // Keeps a lease's objects until the load ends, however long it stalls and whatever the lease
+  // does.
+  void Hold(cache::LeaseTable::Share share) { share_ = std::move(share); }
 
   void Abort(const absl::Status& status) override;
 
@@ -26,24 +28,29 @@ class Load final : public Operation {
  private:
   struct Flight {
     ChunkRange chunks;
+    std::vector<cache::Pins> objects;  // For each group and chunk.
     uint64_t bytes = 0;
   };
 
   void Begin() override;
+  ChunkRange TakeChunks(uint64_t max_bytes);
+  transfer::Piece Find(Flight& flight);
+  void Miss(uint32_t chunk);
   // Whether a failure of one chunk leaves the others of use to the engine.
   bool FailsByChunk() const;
-  bool Lacks(uint32_t chunk) const;
   ChunkRange ChunksInFlight() const;
   // Starts no more pieces.
   void Stop(const absl::Status& cause);
 
   const LoadCallback done_;
-  std::vector<cache::Pins> objects_;  // For each group and chunk.
+  cache::Cache& cache_;
+  cache::LeaseTable::Share share_;
 
   uint32_t next_chunk_ = 0;
   uint32_t end_chunk_ = 0;
   std::deque<Flight> flights_;
-  std::vector<bool> filled_;
+  std::vector<bool> missing_;
+  std::vector<bool> copied_;
   LoadResult result_;
 };
 
