@@ -4,7 +4,7 @@ build_packages=(
   ca-certificates ccache cmake g++ ninja-build pkg-config
   libabsl-dev libcli11-dev libfmt-dev libgmock-dev libgrpc++-dev libgtest-dev libnuma-dev
   libprotobuf-dev libspdlog-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev
-  protobuf-compiler protobuf-compiler-grpc
+  grpc-proto protobuf-compiler protobuf-compiler-grpc
 )
 lint_packages=(clang-format-16 clang-tidy-16 git shellcheck)
 

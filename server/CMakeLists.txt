@@ -29,9 +29,9 @@ kvdepot_library(config
 
 kvdepot_library(service
   SOURCES service/admin_service.cc service/attach_call.cc service/attach_messages.cc
-          service/cache_service.cc service/descriptor_socket.cc service/messages.cc
-          service/server.cc service/socket_files.cc
-  LINKS kvdepot_depot kvdepot_proto gRPC::grpc++_reflection)
+          service/cache_service.cc service/descriptor_socket.cc service/health_service.cc
+          service/messages.cc service/server.cc service/socket_files.cc
+  LINKS kvdepot_depot kvdepot_health_proto kvdepot_proto gRPC::grpc++_reflection)
 
 add_executable(kvdepotd main.cc)
 target_link_libraries(kvdepotd PRIVATE kvdepot_config kvdepot_service kvdepot_warnings CLI11::CLI11)
