@@ -33,6 +33,8 @@ else()
   message(STATUS "No CUDA Toolkit 12.8 or later: building for host memory only")
 endif()
 
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+
 add_library(kvdepot_warnings INTERFACE)
 target_compile_options(kvdepot_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")

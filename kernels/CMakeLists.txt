@@ -1,4 +1,7 @@
 kvdepot_library(kernels
-  SOURCES paged_copy_cpu.cc
-  CUDA_SOURCES paged_copy_cuda.cu
-  LINKS kvdepot_common)
+  SOURCES cache_ops.cc elements_cpu.cc merge_cpu.cc merge_op.cc paged_copy_cpu.cc
+  CUDA_SOURCES launch.cc merge_cuda.cu paged_copy_cuda.cu
+  NO_CUDA_SOURCES no_launch.cc
+  LINKS kvdepot_common absl::inlined_vector)
+target_include_directories(kvdepot_kernels PUBLIC include)
+add_library(kvdepot::kernels ALIAS kvdepot_kernels)

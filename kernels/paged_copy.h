@@ -1,18 +1,18 @@
 // Describes a copy between paged memory, addressed by slot, and packed memory, addressed by row.
 // Row i of the packed side goes with slot slots[i] of the paged side. Scatter writes the paged
 // side and gather reads it. A whole page is the special case of one slot a page.
+//
+// The daemon's staging and the library's scatter and gather are all lowered to this.
 
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
-#ifdef __CUDACC__
-#define KVD_HOST_DEVICE __host__ __device__
-#else
-#define KVD_HOST_DEVICE
-#endif
+#include "kernels/divisor.h"
+#include "kvdepot/element.h"
 
 namespace kvdepot::kernels {
 
@@ -32,48 +32,71 @@ struct Strip {
   Strides paged_strides;
   Strides packed_strides;
   uint32_t runs = 0;
-  uint32_t run_bytes = 0;
+  uint32_t run_bytes = 0;  // On the paged side.
+
+  // With a Quantisation, run i has the scale scales[i * scale_stride].
+  const float* scales = nullptr;
+  uint32_t scale_stride = 0;
 };
 
-// Which rows move. The packed side is a sequence of chunks, each of whole pages.
+// Which rows move. The packed side is a sequence of chunks, each of whole pages. All the counts
+// are below 2^31.
 struct Rows {
   const int64_t* slots = nullptr;  // In the memory of whoever copies: the GPU's, for a kernel.
   uint32_t count = 0;
   uint32_t slot_count = 0;  // A row whose slot is negative, or not below this, is skipped.
-  uint32_t slots_per_page = 1;
-  uint32_t rows_per_chunk = 1;
+  Divisor slots_per_page;
+  Divisor rows_per_chunk;
   int64_t chunk_stride = 0;
 
-  KVD_HOST_DEVICE bool Skips(int64_t slot) const { return slot < 0 || slot >= slot_count; }
+  KVD_HOST_DEVICE bool Skips(int64_t slot) const {
+    return static_cast<uint64_t>(slot) >= slot_count;
+  }
 
-  KVD_HOST_DEVICE std::byte* PagedAddress(const Strip& strip, uint32_t slot) const {
-    return strip.paged + Offset(strip.paged_strides, slot);
+  KVD_HOST_DEVICE std::byte* PagedAddress(const Strip& strip, int64_t slot, uint32_t run) const {
+    return strip.paged + Offset(strip.paged_strides, static_cast<uint32_t>(slot), run);
   }
-  KVD_HOST_DEVICE int64_t PackedOffset(const Strip& strip, uint32_t row) const {
+  KVD_HOST_DEVICE int64_t PackedOffset(const Strip& strip, uint32_t row, uint32_t run) const {
     return row / rows_per_chunk * chunk_stride + strip.packed_offset +
-           Offset(strip.packed_strides, row % rows_per_chunk);
+           Offset(strip.packed_strides, row % rows_per_chunk, run);
   }
-  KVD_HOST_DEVICE int64_t Offset(const Strides& strides, uint32_t slot) const {
-    return slot / slots_per_page * strides.page + slot % slots_per_page * strides.slot;
+  KVD_HOST_DEVICE int64_t Offset(const Strides& strides, uint32_t slot, uint32_t run) const {
+    return slot / slots_per_page * strides.page + slot % slots_per_page * strides.slot +
+           run * strides.run;
   }
+};
+
+// The paged side holds saturate(x / scale) in FP8 for each x of the packed side.
+struct Quantisation {
+  Element paged;
+  Element packed;
 };
 
 struct PagedCopy {
   std::span<const Strip> strips;  // In host memory.
   Rows rows;
   std::byte* packed = nullptr;  // Chunk 0.
+  std::optional<Quantisation> quantisation;
 };
 
-// Calls visit(paged_address, packed_offset, bytes) for every run. Reads the slots on the host.
+// One run of one row.
+struct Run {
+  std::byte* paged;
+  int64_t packed_offset;
+  size_t bytes;
+  const float* scale;
+};
+
+// Calls visit(run) for every run. Reads the slots on the host.
 template <typename Visitor>
 void ForEachRun(std::span<const Strip> strips, const Rows& rows, Visitor visit) {
   for (const Strip& strip : strips) {
     for (uint32_t run = 0; run < strip.runs; ++run) {
       for (uint32_t row = 0; row < rows.count; ++row) {
         if (rows.Skips(rows.slots[row])) continue;
-        visit(rows.PagedAddress(strip, static_cast<uint32_t>(rows.slots[row])) +
-                  run * strip.paged_strides.run,
-              rows.PackedOffset(strip, row) + run * strip.packed_strides.run, strip.run_bytes);
+        visit(Run{rows.PagedAddress(strip, rows.slots[row], run),
+                  rows.PackedOffset(strip, row, run), strip.run_bytes,
+                  strip.scales + size_t{run} * strip.scale_stride});
       }
     }
   }

@@ -2,19 +2,38 @@
 
 #include <cstring>
 
+#include "kernels/elements_cpu.h"
+
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
 
 namespace kvdepot::kernels {
 
+namespace {
+
+void Convert(Direction direction, const Quantisation& formats, const Run& run, std::byte* packed) {
+  for (size_t i = 0; i < run.bytes; ++i, packed += BytesOf(formats.packed)) {
+    if (direction == Direction::kScatter) {
+      WriteElement(formats.paged, ReadElement(formats.packed, packed) / *run.scale, run.paged + i);
+    } else {
+      WriteElement(formats.packed, ReadElement(formats.paged, run.paged + i) * *run.scale, packed);
+    }
+  }
+}
+
+}  // namespace
+
 void RunPagedCopy(Direction direction, const PagedCopy& copy) {
   StreamingWriter writer;
-  ForEachRun(copy.strips, copy.rows, [&](std::byte* paged, int64_t offset, size_t bytes) {
-    if (direction == Direction::kScatter) {
-      writer.Copy(paged, copy.packed + offset, bytes);
+  ForEachRun(copy.strips, copy.rows, [&](const Run& run) {
+    std::byte* const packed = copy.packed + run.packed_offset;
+    if (copy.quantisation) {
+      Convert(direction, *copy.quantisation, run, packed);
+    } else if (direction == Direction::kScatter) {
+      writer.Copy(run.paged, packed, run.bytes);
     } else {
-      writer.Copy(copy.packed + offset, paged, bytes);
+      writer.Copy(packed, run.paged, run.bytes);
     }
   });
 }

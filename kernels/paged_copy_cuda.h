@@ -7,7 +7,7 @@
 namespace kvdepot::kernels {
 
 // Enqueues the copy on `stream`, with the widest accesses, up to 16 bytes, that all its addresses
-// allow. The strips are not needed after it returns.
+// allow. Requires that no strip is empty. The strips are not needed after it returns.
 [[nodiscard]] cudaError_t LaunchPagedCopy(Direction direction, const PagedCopy& copy,
                                           cudaStream_t stream);
 

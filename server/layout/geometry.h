@@ -41,8 +41,8 @@ struct Geometry {
     return {.slots = slots,
             .count = static_cast<uint32_t>(objects * rows_per_object),
             .slot_count = slot_count,
-            .slots_per_page = slots_per_page,
-            .rows_per_chunk = rows_per_object,
+            .slots_per_page = kernels::Divisor(slots_per_page),
+            .rows_per_chunk = kernels::Divisor(rows_per_object),
             .chunk_stride = static_cast<int64_t>(stride)};
   }
 };

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "common/cuda.h"
-#include "kernels/paged_copy_cuda.h"
+#include "kernels/launch.h"
 #include "server/transfer/copy_batch.h"
 
 namespace kvdepot::transfer {
@@ -156,7 +156,7 @@ class GpuCopier final : public Copier {
         .rows = geometry.RowsOf(reinterpret_cast<const int64_t*>(slots), slice.objects,
                                 slice.layers * geometry.layer_bytes),
         .packed = data - slice.first_layer * geometry.layer_bytes};
-    KVD_CUDA(kernels::LaunchPagedCopy(direction_, copy, kernels_.get()));
+    KVD_RETURN_IF_ERROR(kernels::Enqueue(direction_, copy, kernels_.get()));
     KVD_CUDA(cudaEventRecord(flight.kernels_done.get(), kernels_.get()));
     if (direction_ == Direction::kScatter) return absl::OkStatus();
     KVD_CUDA(cudaStreamWaitEvent(link_.get(), flight.kernels_done.get()));

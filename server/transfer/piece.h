@@ -38,10 +38,10 @@ void ForEachSpan(const Part& part, Visitor visit) {
   for (size_t i = 0; i < part.objects.size(); ++i) {
     const layout::Geometry& geometry = *part.geometry;
     const kernels::Rows rows = geometry.RowsOf(&part.slots[i * geometry.rows_per_object], 1, 0);
-    kernels::ForEachRun(geometry.strips, rows, [&](std::byte* paged, size_t offset, size_t bytes) {
-      part.objects[i]->ForEachExtent(offset, bytes, [&](memory::Extent extent) {
-        visit(paged, extent);
-        paged += extent.size();
+    kernels::ForEachRun(geometry.strips, rows, [&](kernels::Run run) {
+      part.objects[i]->ForEachExtent(run.packed_offset, run.bytes, [&](memory::Extent extent) {
+        visit(run.paged, extent);
+        run.paged += extent.size();
       });
     });
   }
