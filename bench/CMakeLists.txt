@@ -1,10 +1,14 @@
 kvdepot_library(bench
-  SOURCES cpu_machine.cc transfer.cc transfer_trial.cc
-  CUDA_SOURCES busy_kernel.cu gpu_machine.cc
+  SOURCES transfer/command.cc transfer/cpu_machine.cc transfer/trial.cc
+  CUDA_SOURCES kernels/baselines.cu kernels/cache_trial.cc kernels/command.cc kernels/merge_trial.cc
+               kernels/rig.cc transfer/busy_kernel.cu transfer/gpu_machine.cc
   NO_CUDA_SOURCES no_gpu.cc
-  LINKS kvdepot_harness CLI11::CLI11 nlohmann_json::nlohmann_json)
+  LINKS kvdepot_harness kvdepot_kernels CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_executable(kvdepot-bench main.cc)
 target_link_libraries(kvdepot-bench PRIVATE kvdepot_bench kvdepot_warnings)
 add_dependencies(kvdepot-bench kvdepotd)
 install(TARGETS kvdepot-bench)
+
+configure_file(kernels/merge_triton.py ${PROJECT_BINARY_DIR}/share/kvdepot/merge_triton.py COPYONLY)
+install(FILES kernels/merge_triton.py DESTINATION share/kvdepot)

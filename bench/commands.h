@@ -5,5 +5,6 @@
 namespace kvdepot::bench {
 
 Command AddTransfer(CLI::App& parent);
+Command AddKernels(CLI::App& parent);
 
 }  // namespace kvdepot::bench

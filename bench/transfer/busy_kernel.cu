@@ -1,4 +1,4 @@
-#include "bench/busy_kernel.h"
+#include "bench/transfer/busy_kernel.h"
 
 namespace kvdepot::bench {
 namespace {

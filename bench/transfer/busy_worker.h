@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "bench/machine.h"
+#include "bench/transfer/machine.h"
 #include "client/harness/stopwatch.h"
 
 namespace kvdepot::bench {

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "bench/commands.h"
-#include "bench/transfer_trial.h"
+#include "bench/transfer/trial.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "bench/machine.h"
+#include "bench/transfer/machine.h"
 #include "client/harness/noise.h"
 #include "common/limits.h"
 #include "common/status.h"

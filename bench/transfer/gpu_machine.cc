@@ -1,5 +1,5 @@
-#include "bench/busy_kernel.h"
-#include "bench/machine.h"
+#include "bench/transfer/busy_kernel.h"
+#include "bench/transfer/machine.h"
 #include "common/cuda.h"
 #include "common/limits.h"
 

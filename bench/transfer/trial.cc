@@ -1,9 +1,9 @@
-#include "bench/transfer_trial.h"
+#include "bench/transfer/trial.h"
 
 #include <absl/time/clock.h>
 
-#include "bench/busy_worker.h"
 #include "bench/median.h"
+#include "bench/transfer/busy_worker.h"
 #include "client/harness/attach.h"
 #include "client/harness/private_daemon.h"
 #include "client/harness/prompt.h"
