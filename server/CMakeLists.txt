@@ -36,3 +36,6 @@ kvdepot_library(service
 add_executable(kvdepotd main.cc)
 target_link_libraries(kvdepotd PRIVATE kvdepot_config kvdepot_service kvdepot_warnings CLI11::CLI11)
 install(TARGETS kvdepotd)
+
+configure_file(../config/kvdepot.yaml ${PROJECT_BINARY_DIR}/share/kvdepot/kvdepot.yaml COPYONLY)
+install(FILES ../config/kvdepot.yaml DESTINATION share/kvdepot)

@@ -2,16 +2,30 @@
 add_executable(kvdepot-tests
   main.cc
   daemon/bad_input_test.cc
+  daemon/cli_test.cc
+  daemon/grouping_test.cc
+  daemon/hybrid_test.cc
   daemon/interrupted_transfer_test.cc
   daemon/layouts_test.cc
   daemon/lifecycle_test.cc
   daemon/liveness_test.cc
   daemon/round_trip_test.cc
+  daemon/shards_test.cc
   daemon/sharing_test.cc
+  daemon/slots_test.cc
+  kernels/cache_ops_test.cc
+  kernels/kernel_test.cc
+  kernels/merge_test.cc
   support/child_worker.cc
+  support/hybrid_worker.cc
   support/daemon_test.cc
   support/raw_client.cc
-  support/reference_layouts.cc)
+  support/reference_layouts.cc
+  unit/cache_test.cc
+  unit/keys_test.cc
+  unit/memory_test.cc
+  unit/queue_test.cc
+  unit/settings_test.cc)
 if(KVDEPOT_HAS_CUDA)
   target_sources(kvdepot-tests PRIVATE daemon/gpu_test.cc daemon/stub_test.cc support/slow_kernel.cu)
 endif()
