@@ -7,6 +7,6 @@ make_dist() {
   # The C and C++ runtimes are the target machine's own, since its GPU driver is linked with them.
   ldd dist/bin/* | awk '$2 == "=>" { print $3 }' | sort -u |
     grep -Ev '/lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so' | xargs cp -L -t dist/lib
-  cp -r LICENSE README.md config docs dist/
+  cp -r LICENSE README.md docs dist/
   echo "dist/ is ready ($(du -sh dist | cut -f1)); dist/bin/kvdepot-tests tests a GPU machine"
 }

@@ -1,0 +1,41 @@
+# Formatting, linters, the type checker, and the direction of dependencies. Sourced by ./run.
+
+sources() { git ls-files --cached --others --exclude-standard -- "$@"; }
+
+# may_include FOLDER ALLOWED: the folder includes only its own headers, common/, and those that
+# match the pattern ALLOWED.
+may_include() {
+  ! git grep --untracked -nE '^#include "' -- "$1" |
+    grep -vE "#include \"($1|common|kvdepot/(key|layout)\.h|$2)" |
+    sed "s|\$|  <- $1 may not depend on this; see docs/architecture.md|" | grep .
+}
+
+check_dependencies() {
+  local kernels='kernels|kvdepot/(element|kernels)\.h' wire='proto|kvdepot/v1|grpc/'
+  may_include common common
+  may_include kernels "$kernels"
+  may_include server/layout "$kernels"
+  may_include server/memory common
+  may_include server/cache server/memory
+  may_include server/transfer "$kernels|server/(layout|memory)"
+  may_include server/depot 'server/(cache|layout|memory|transfer)'
+  may_include server/config server/depot/options
+  may_include server/service "$wire|server/depot"
+  may_include client "$wire|kvdepot/(client|keys|operation|shared_memory)\.h"
+}
+
+lint() {
+  local tools=${cache_dir:?}/lint/bin
+  if [[ ${1:-} == --fix ]]; then
+    sources '*.h' '*.cc' '*.cu' '*.cuh' '*.proto' | xargs clang-format-16 -i
+    "$tools/ruff" format --no-cache
+  fi
+  sources '*.h' '*.cc' '*.cu' '*.cuh' '*.proto' | xargs clang-format-16 --dry-run --Werror
+  check_dependencies
+  shellcheck --shell=bash --external-sources run .ci/run scripts/*.sh
+  "$tools/ruff" format --no-cache --check --quiet
+  "$tools/ruff" check --no-cache --quiet
+  sources '*.py' ':!tests' | xargs "$tools/mypy" --cache-dir "$cache_dir/mypy"
+  sources '*.cc' | xargs "$tools/python" scripts/tidy.py "$cache_dir/tidy"
+  echo "lint: clean"
+}
