@@ -5,3 +5,6 @@ kvdepot_library(kernels
   LINKS kvdepot_common absl::inlined_vector)
 target_include_directories(kvdepot_kernels PUBLIC include)
 add_library(kvdepot::kernels ALIAS kvdepot_kernels)
+# An array that lands in local memory makes a copy three times as slow, and changes nothing else.
+target_compile_options(kvdepot_kernels PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-local-memory-usage>)

@@ -26,13 +26,20 @@ struct alignas(sizeof(T) * kCount) Vector {
   __device__ static Vector Load(const std::byte* from) {
     const Bits bits = *reinterpret_cast<const Bits*>(from);
     Vector vector;
-    memcpy(&vector, &bits, sizeof bits);
+    memcpy(static_cast<void*>(&vector), &bits, sizeof bits);
     return vector;
   }
   __device__ void Store(std::byte* to) const {
     Bits bits;
     memcpy(&bits, this, sizeof bits);
     __stwb(reinterpret_cast<Bits*>(to), bits);
+  }
+
+  __device__ void ClearIf(bool clear) {
+    Bits bits;
+    memcpy(&bits, this, sizeof bits);
+    if (clear) bits = {};
+    memcpy(static_cast<void*>(this), &bits, sizeof bits);
   }
 
   T items[kCount];

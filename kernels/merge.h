@@ -36,38 +36,41 @@ struct MergePlan {
   State output;
   Element element = Element::kFloat32;
   uint32_t tokens = 0;
-  uint32_t heads = 0;  // Tokens x heads is below 2^31.
+  uint32_t heads = 0;  // Tokens x heads is at most 2^26.
   uint32_t dim = 0;
 };
 
-// How much each side counts, for one token and head.
-class MergeWeights {
- public:
-  KVD_HOST_DEVICE MergeWeights(float first, float second)
-      : first_empty_(std::isinf(first)), second_empty_(std::isinf(second)) {
-    if (first_empty_) first = -INFINITY;
-    if (second_empty_) second = -INFINITY;
-    const bool first_leads = first >= second;
-    larger_ = first_leads ? first : second;
+// How much each side counts, for one token and head. An empty side's values must be taken as zeros.
+struct MergeWeights {
+  KVD_HOST_DEVICE MergeWeights(float first_sum, float second_sum)
+      : first_empty(std::isinf(first_sum)), second_empty(std::isinf(second_sum)) {
+    if (first_empty) first_sum = -INFINITY;
+    if (second_empty) second_sum = -INFINITY;
     // One exponential serves both weights: the larger side's is 1 before they are normalised.
-    ratio_ = first_empty_ || second_empty_ ? 0 : expf(-fabsf(first - second));
-    const float major = 1 / (1 + ratio_);
-    first_ = first_leads ? major : major * ratio_;
-    second_ = first_leads ? major * ratio_ : major;
+    const float gap = first_empty || second_empty ? INFINITY : fabsf(first_sum - second_sum);
+#ifdef __CUDA_ARCH__
+    // With a total between 1 and 2, the GPU's own instructions are good to about 2^-22.
+    const float ratio = __expf(-gap);
+    const float major = __fdividef(1, 1 + ratio);
+    const float log_total = __logf(1 + ratio);
+#else
+    const float ratio = std::exp(-gap);
+    const float major = 1 / (1 + ratio);
+    const float log_total = std::log1p(ratio);
+#endif
+    const bool first_leads = first_sum >= second_sum;
+    first = first_leads ? major : major * ratio;
+    second = first_leads ? major * ratio : major;
+    log_sum_exp = (first_leads ? first_sum : second_sum) + log_total;
   }
 
-  KVD_HOST_DEVICE float Blend(float first, float second) const {
-    return (first_empty_ ? 0 : first) * first_ + (second_empty_ ? 0 : second) * second_;
-  }
-  KVD_HOST_DEVICE float LogSumExp() const { return larger_ + logf(1 + ratio_); }
+  KVD_HOST_DEVICE float Blend(float a, float b) const { return a * first + b * second; }
 
- private:
-  bool first_empty_;
-  bool second_empty_;
-  float larger_;
-  float ratio_;
-  float first_;
-  float second_;
+  bool first_empty;
+  bool second_empty;
+  float first;
+  float second;
+  float log_sum_exp;
 };
 
 // The CPU twin of LaunchMerge.

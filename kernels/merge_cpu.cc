@@ -11,11 +11,13 @@ void RunMerge(const MergePlan& plan) {
       for (uint32_t i = 0; i < plan.dim; ++i) {
         const float first = ReadElement(plan.element, plan.first.values.At(token, head, i));
         const float second = ReadElement(plan.element, plan.second.values.At(token, head, i));
-        WriteElement(plan.element, weights.Blend(first, second),
-                     plan.output.values.At(token, head, i));
+        WriteElement(
+            plan.element,
+            weights.Blend(weights.first_empty ? 0 : first, weights.second_empty ? 0 : second),
+            plan.output.values.At(token, head, i));
       }
       if (plan.output.log_sum_exp.data != nullptr) {
-        plan.output.log_sum_exp.FloatAt(token, head) = weights.LogSumExp();
+        plan.output.log_sum_exp.FloatAt(token, head) = weights.log_sum_exp;
       }
     }
   }

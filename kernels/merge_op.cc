@@ -48,10 +48,10 @@ absl::Status Check(const AttentionMerge& merge) {
     KVD_RETURN_IF_ERROR(
         CheckOutput("log_sum_exp", *log_sum_exp, first.log_sum_exp, second.log_sum_exp));
   }
-  if (dim == 0 || tokens * heads > INT32_MAX / 2) {
+  if (dim == 0 || tokens * heads > 1 << 26) {
     return InvalidArgument(
         "first.values has the sizes {}; dim must not be 0, and tokens x heads "
-        "must be below 2^30",
+        "must be at most 2^26",
         first.values.sizes);
   }
   return absl::OkStatus();

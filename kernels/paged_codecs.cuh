@@ -16,6 +16,30 @@ struct RawCodec {
   __device__ static Packed Decode(const Paged& word, float /*scale*/) { return word; }
 };
 
+// Divides by one scale, and gives what rounds to the same FP8 as the IEEE quotient does. The
+// compiler's division is longer, and much longer for zeros and tiny values.
+class ScaleDivider {
+ public:
+  __device__ explicit ScaleDivider(float scale) : scale_(scale), reciprocal_(__frcp_rn(scale)) {}
+
+  // Whether no step of the division can overflow or underflow while it matters.
+  __device__ bool IsExact() const { return scale_ >= 0x1p-60F && scale_ <= 0x1p60F; }
+
+  __device__ float operator()(float value) const {
+    const float saturating = scale_ * 0x1p17F;
+    const float magnitude = fabsf(value) > saturating ? saturating : fabsf(value);
+    // The first correction is within an ulp, so the second rounds correctly (Markstein, 1990).
+    float quotient = magnitude * reciprocal_;
+    quotient = fmaf(fmaf(-quotient, scale_, magnitude), reciprocal_, quotient);
+    quotient = fmaf(fmaf(-quotient, scale_, magnitude), reciprocal_, quotient);
+    return copysignf(quotient, value);
+  }
+
+ private:
+  const float scale_;
+  const float reciprocal_;
+};
+
 template <typename Wide, __nv_fp8_interpretation_t kFormat, size_t kCount>
 struct Float8Codec {
   // The hardware converts two elements at once.
@@ -25,11 +49,16 @@ struct Float8Codec {
   static constexpr bool kScaled = true;
 
   __device__ static Paged Encode(const Packed& wide, float scale) {
+    if (const ScaleDivider divider(scale); divider.IsExact()) return Narrow(wide, divider);
+    return Narrow(wide, [scale](float value) { return value / scale; });
+  }
+
+  template <typename Divide>
+  __device__ static Paged Narrow(const Packed& wide, Divide divide) {
     Paged narrow;
 #pragma unroll
     for (size_t i = 0; i < kPairs; ++i) {
-      const float2 pair = {static_cast<float>(wide.items[2 * i]) / scale,
-                           static_cast<float>(wide.items[(2 * i + 1) % kCount]) / scale};
+      const float2 pair = {divide(wide.items[2 * i]), divide(wide.items[(2 * i + 1) % kCount])};
       narrow.items[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, kFormat);
     }
     return narrow;

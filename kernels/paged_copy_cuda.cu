@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(Tiles::kThreads)
 
   uint32_t number = blockIdx.x * Tiles::kThreads * Tiles::kWords + threadIdx.x;
 #pragma unroll
-  for (auto& word : words) {
+  for (uint32_t i = 0; i < Tiles::kWords; ++i) {
+    auto& word = words[i];
     const uint32_t row = p.first_row + number / words_per_row;
     word.run = number % words_per_row / words_per_run;
     word.column = number % words_per_row % words_per_run;
@@ -74,12 +75,14 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   }
   if constexpr (!kScatter) {
 #pragma unroll
-    for (auto& word : words) {
+    for (uint32_t i = 0; i < Tiles::kWords; ++i) {
+      auto& word = words[i];
       if (!p.rows.Skips(word.slot)) word.source = Source::Load(paged(word));
     }
   }
 #pragma unroll
-  for (const auto& word : words) {
+  for (uint32_t i = 0; i < Tiles::kWords; ++i) {
+    const auto& word = words[i];
     if (p.rows.Skips(word.slot)) continue;
     if constexpr (kScatter) {
       Codec::Encode(word.source, word.scale).Store(paged(word));

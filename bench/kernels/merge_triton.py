@@ -76,7 +76,14 @@ def time_tiling(values: torch.Tensor, sums: torch.Tensor, tile: int, warps: int)
 
     def launch(i: int) -> None:
         merge[(tokens * HEADS // tile,)](
-            values[0, i], sums[0, i], values.stride(0), sums.stride(0), HEADS, DIM, tile, num_warps=warps
+            values[0, i],
+            sums[0, i],
+            values.stride(0),
+            sums.stride(0),
+            HEADS,
+            DIM,
+            tile,
+            num_warps=warps,
         )
 
     values[2] = float("nan")

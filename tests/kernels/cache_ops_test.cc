@@ -50,8 +50,9 @@ class KernelsCache : public KernelTest {
 
   static std::vector<float> RandomScales(Arena& arena, Element cached, int64_t heads) {
     std::vector<float> scales(!IsFloat8(cached) ? 0 : arena.Below(2) * (heads - 1) + 1);
-    for (float& scale : scales)
-      scale = std::exp2(std::uniform_real_distribution<float>(-8, 8)(arena.random()));
+    const float reach = arena.Below(4) == 0 ? 140 : 8;  // Sometimes to the ends of float32.
+    std::uniform_real_distribution<float> exponent(-reach, std::min(reach, 127.0F));
+    for (float& scale : scales) scale = std::exp2(exponent(arena.random()));
     return scales;
   }
 
@@ -173,14 +174,20 @@ TEST_P(KernelsCache, MlaJoinsALatentAndARotaryPart) {
 TEST_P(KernelsCache, EverySixteenBitValueRoundsAndSaturatesAsDefined) {
   Arena arena(backend(), 8 * kMiB, 0);
   for (const Element wide : {Element::kFloat16, Element::kBFloat16}) {
-    for (const Element cached : kFloat8Elements) {
+    // Unlike random scales, these give exact ties, and quotients that only just miss one.
+    for (const auto& [cached, scale] : {std::pair(Element::kFloat8E4M3, 1.0F),
+                                        {Element::kFloat8E5M2, 1.0F},
+                                        {Element::kFloat8E4M3, 7.0F},
+                                        {Element::kFloat8E5M2, 3.0F},
+                                        {Element::kFloat8E4M3, 0.1F},
+                                        {Element::kFloat8E5M2, 0x1.FFFFFEp0F}}) {
       arena.Reset(0);
       const View<3> rows = arena.Add<3>(wide, {256, 1, 256}, {0, 1, 2}, false);
       const View<4> cache = arena.Add<4>(cached, {16, 16, 1, 256}, {0, 1, 2, 3}, false);
       for (int64_t code = 0; code < 65536; ++code)
         std::memcpy(arena.At(rows, {code / 256, 0, code % 256}), &code, 2);
       const Ids slots = Range(0, 256);
-      const std::vector<float> one = {1};  // Unlike a random scale, it leaves every tie a tie.
+      const std::vector<float> one = {scale};
       const KvCopy copy{rows, rows, cache, cache, arena.Add(slots), arena.Add(one), arena.Add(one)};
       arena.Upload();
       for (const bool gather : {false, true}) {

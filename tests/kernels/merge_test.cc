@@ -96,8 +96,9 @@ TEST_P(KernelsMerge, TwoHalvesEqualAttentionOverTheWhole) {
     arena.Reset(seed);
     const Element element = kWideElements.at(seed % 3);
     const bool ragged = arena.Below(2) == 0;
-    const std::array<int64_t, 3> sizes = {arena.Below(9), arena.Below(6) + 1,
-                                          (arena.Below(20) + 1) << arena.Below(5)};
+    const std::array<int64_t, 3> sizes = {
+        arena.Below(9), arena.Below(6) + 1,
+        arena.Below(3) == 0 ? 8 << arena.Below(7) : (arena.Below(20) + 1) << arena.Below(5)};
     std::array<AttentionState, 3> states;
     for (AttentionState& state : states) state = AddState(arena, element, sizes, ragged);
     AttentionMerge merge{states[0], states[1], states.at(arena.Below(3)).values};  // In place too.
