@@ -20,7 +20,7 @@ struct RawCodec {
 // compiler's division is longer, and much longer for zeros and tiny values.
 class ScaleDivider {
  public:
-  __device__ explicit ScaleDivider(float scale) : scale_(scale), reciprocal_(__frcp_rn(scale)) {}
+  __device__ explicit ScaleDivider(float scale) : scale_(scale), reciprocal_(1 / scale) {}
 
   // Whether no step of the division can overflow or underflow while it matters.
   __device__ bool IsExact() const { return scale_ >= 0x1p-60F && scale_ <= 0x1p60F; }
