@@ -1,4 +1,4 @@
-// Elements on the GPU: their types, and vectors of them that move in one access.
+// Elements on the GPU: their types, and vectors of them that move in the fewest accesses.
 
 #pragma once
 
@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <tuple>
@@ -20,16 +21,20 @@ using Word = std::tuple_element_t<std::countr_zero(kBytes),
                                   std::tuple<uint8_t, uint16_t, uint32_t, uint2, uint4>>;
 
 template <typename T, size_t kCount>
-struct alignas(sizeof(T) * kCount) Vector {
-  using Bits = Word<sizeof(T) * kCount>;
+struct alignas(std::min<size_t>(sizeof(T) * kCount, 16)) Vector {
+  static constexpr size_t kAccesses = (sizeof(T) * kCount + 15) / 16;
+  using Bits = Word<sizeof(T) * kCount / kAccesses>;
 
   __device__ static Vector Load(const std::byte* from) {
-    const Bits bits = *reinterpret_cast<const Bits*>(from);
+    Bits bits[kAccesses];
+#pragma unroll
+    for (size_t i = 0; i < kAccesses; ++i) bits[i] = reinterpret_cast<const Bits*>(from)[i];
     Vector vector;
     memcpy(static_cast<void*>(&vector), &bits, sizeof bits);
     return vector;
   }
   __device__ void Store(std::byte* to) const {
+    static_assert(kAccesses == 1);
     Bits bits;
     memcpy(&bits, this, sizeof bits);
     __stwb(reinterpret_cast<Bits*>(to), bits);

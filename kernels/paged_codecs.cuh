@@ -25,17 +25,23 @@ class ScaleDivider {
   // Whether no step of the division can overflow or underflow while it matters.
   __device__ bool IsExact() const { return scale_ >= 0x1p-60F && scale_ <= 0x1p60F; }
 
-  __device__ float operator()(float value) const {
-    const float saturating = scale_ * 0x1p17F;
-    const float magnitude = fabsf(value) > saturating ? saturating : fabsf(value);
-    // The first correction is within an ulp, so the second rounds correctly (Markstein, 1990).
-    float quotient = magnitude * reciprocal_;
-    quotient = fmaf(fmaf(-quotient, scale_, magnitude), reciprocal_, quotient);
-    quotient = fmaf(fmaf(-quotient, scale_, magnitude), reciprocal_, quotient);
-    return copysignf(quotient, value);
+  template <typename Wide>
+  __device__ float operator()(Wide element) const {
+    const float value = element;
+    const float estimate = value * reciprocal_;
+    // One correction rounds correctly for every 11-bit significand, as trying them all with every
+    // scale shows. For longer ones it takes a second.
+    float quotient = Correct(estimate, value);
+    if constexpr (sizeof(Wide) > 2) quotient = Correct(quotient, value);
+    return fabsf(estimate) < 0x1p17F ? quotient : estimate;  // Or it saturates, or is NaN.
   }
 
  private:
+  // Keeps the sign of a zero.
+  __device__ float Correct(float quotient, float value) const {
+    return fmaf(-fmaf(quotient, scale_, -value), reciprocal_, quotient);
+  }
+
   const float scale_;
   const float reciprocal_;
 };

@@ -26,12 +26,14 @@ struct CountedStrip {
   Strip strip;
   Divisor words_per_row;
   Divisor words_per_run;
+  Divisor spacing;  // A strip with shorter rows has fewer tiles, and works in every so manyth turn.
 };
 
 template <typename Tiles>
 struct Parameters {
   Rows rows;
   std::byte* packed;
+  Divisor strip_count;
   uint32_t first_row;  // This launch's rows end at rows.count.
   CountedStrip strips[Tiles::kStrips];
 };
@@ -41,7 +43,10 @@ __global__ void __launch_bounds__(Tiles::kThreads)
     PagedCopyKernel(const __grid_constant__ Parameters<Tiles> p) {
   constexpr bool kScatter = kDirection == Direction::kScatter;
   using Source = std::conditional_t<kScatter, typename Codec::Packed, typename Codec::Paged>;
-  const auto& [strip, words_per_row, words_per_run] = p.strips[blockIdx.y];
+  // The strips take turns, so that the parts of a row move at about the same time.
+  const auto& [strip, words_per_row, words_per_run, spacing] = p.strips[blockIdx.x % p.strip_count];
+  const uint32_t turn = blockIdx.x / p.strip_count;
+  if (turn % spacing != 0) return;
 
   // Each step is taken for all of the thread's words before the next, so their loads overlap.
   struct {
@@ -57,7 +62,7 @@ __global__ void __launch_bounds__(Tiles::kThreads)
            word.column * sizeof(typename Codec::Paged);
   };
 
-  uint32_t number = blockIdx.x * Tiles::kThreads * Tiles::kWords + threadIdx.x;
+  uint32_t number = turn / spacing * Tiles::kThreads * Tiles::kWords + threadIdx.x;
 #pragma unroll
   for (uint32_t i = 0; i < Tiles::kWords; ++i) {
     auto& word = words[i];
@@ -92,17 +97,15 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   }
 }
 
-template <typename Codec, typename Tiles>
-cudaError_t LaunchTiles(Direction direction, const PagedCopy& copy, uint64_t row_words,
-                        cudaStream_t stream) {
-  Parameters<Tiles> parameters{.rows = copy.rows, .packed = copy.packed};
-  std::ranges::transform(copy.strips, parameters.strips, [](const Strip& strip) {
+template <Direction kDirection, typename Codec, typename Tiles>
+cudaError_t LaunchTiles(const PagedCopy& copy, uint64_t row_words, cudaStream_t stream) {
+  Parameters<Tiles> parameters{copy.rows, copy.packed, Divisor(copy.strips.size())};
+  std::ranges::transform(copy.strips, parameters.strips, [&](const Strip& strip) {
     const uint32_t words = strip.run_bytes / sizeof(typename Codec::Paged);
-    return CountedStrip{strip, Divisor(words * strip.runs), Divisor(words)};
+    return CountedStrip{strip, Divisor(words * strip.runs), Divisor(words),
+                        Divisor(row_words / (words * strip.runs))};
   });
-  const auto kernel = direction == Direction::kScatter
-                          ? PagedCopyKernel<Direction::kScatter, Codec, Tiles>
-                          : PagedCopyKernel<Direction::kGather, Codec, Tiles>;
+  const auto kernel = PagedCopyKernel<kDirection, Codec, Tiles>;
 
   // A launch numbers fewer than 2^31 words.
   constexpr uint32_t kBlockWords = Tiles::kThreads * Tiles::kWords;
@@ -112,7 +115,7 @@ cudaError_t LaunchTiles(Direction direction, const PagedCopy& copy, uint64_t row
     const uint64_t rows = std::min(most_rows, copy.rows.count - first);
     parameters.first_row = first;
     parameters.rows.count = first + rows;
-    const dim3 grid((rows * row_words + kBlockWords - 1) / kBlockWords, copy.strips.size());
+    const dim3 grid((rows * row_words + kBlockWords - 1) / kBlockWords * copy.strips.size());
     void* arguments[] = {&parameters};
     if (const cudaError_t error =
             cudaLaunchKernel(kernel, grid, Tiles::kThreads, arguments, 0, stream)) {
@@ -122,64 +125,72 @@ cudaError_t LaunchTiles(Direction direction, const PagedCopy& copy, uint64_t row
   return cudaSuccess;
 }
 
-template <typename Codec>
-cudaError_t Launch(Direction direction, const PagedCopy& copy, cudaStream_t stream) {
+template <Direction kDirection, typename Codec>
+cudaError_t Launch(const PagedCopy& copy, cudaStream_t stream) {
   uint64_t row_words = 0;
   for (const Strip& strip : copy.strips) {
     row_words =
         std::max(row_words, uint64_t{strip.runs} * strip.run_bytes / sizeof(typename Codec::Paged));
   }
   return copy.strips.size() <= Quick::kStrips && row_words * copy.rows.count <= kLargestQuickWords
-             ? LaunchTiles<Codec, Quick>(direction, copy, row_words, stream)
-             : LaunchTiles<Codec, Bulk>(direction, copy, row_words, stream);
+             ? LaunchTiles<kDirection, Codec, Quick>(copy, row_words, stream)
+             : LaunchTiles<kDirection, Codec, Bulk>(copy, row_words, stream);
 }
 
-// The most bytes of the paged side that every address allows one access to take. Each of them
-// stands for `widening` bytes of the packed side, where an access takes 16 at the most.
-uint64_t WidestWord(const PagedCopy& copy, uint64_t widening) {
-  const auto bits_of = [](const Strides& strides) {
-    return strides.page | strides.slot | strides.run;
+// For each side, the most bytes, up to 16, that every address allows one access to take.
+struct Alignment {
+  uint64_t paged = 16;
+  uint64_t packed = 16;
+};
+
+Alignment AlignmentOf(const PagedCopy& copy) {
+  const auto bits_of = [](const std::byte* start, const Strides& strides) {
+    return reinterpret_cast<uintptr_t>(start) | strides.page | strides.slot | strides.run;
   };
-  uint64_t paged = 0;
-  uint64_t packed = 16 | copy.rows.chunk_stride;
+  Alignment bits;
   for (const Strip& strip : copy.strips) {
-    paged |=
-        reinterpret_cast<uintptr_t>(strip.paged) | strip.run_bytes | bits_of(strip.paged_strides);
-    packed |= reinterpret_cast<uintptr_t>(copy.packed + strip.packed_offset) |
-              bits_of(strip.packed_strides);
+    bits.paged |= bits_of(strip.paged, strip.paged_strides) | strip.run_bytes;
+    bits.packed |=
+        bits_of(copy.packed + strip.packed_offset, strip.packed_strides) | copy.rows.chunk_stride;
   }
-  const uint64_t bits = paged | packed / widening;
-  return bits & -bits;
+  return {bits.paged & -bits.paged, bits.packed & -bits.packed};
 }
 
-cudaError_t LaunchRaw(Direction direction, const PagedCopy& copy, cudaStream_t stream) {
-  constexpr std::array kByWidth = {Launch<RawCodec<1>>, Launch<RawCodec<2>>, Launch<RawCodec<4>>,
-                                   Launch<RawCodec<8>>, Launch<RawCodec<16>>};
-  return kByWidth[std::countr_zero(WidestWord(copy, 1))](direction, copy, stream);
-}
-
-template <__nv_fp8_interpretation_t kFormat>
-cudaError_t LaunchFloat8(Direction direction, const PagedCopy& copy, cudaStream_t stream) {
+template <Direction kDirection, __nv_fp8_interpretation_t kFormat>
+cudaError_t LaunchFloat8(const PagedCopy& copy, cudaStream_t stream) {
   return WithWideType(copy.quantisation->packed, [&]<typename Wide>(Wide) {
-    constexpr size_t kCount = 16 / sizeof(Wide);
-    return WidestWord(copy, sizeof(Wide)) == kCount
-               ? Launch<Float8Codec<Wide, kFormat, kCount>>(direction, copy, stream)
-               : Launch<Float8Codec<Wide, kFormat, 1>>(direction, copy, stream);
+    // Encoding is bound by arithmetic, so it spreads each address over two loads.
+    constexpr size_t kCount = (kDirection == Direction::kScatter ? 32 : 16) / sizeof(Wide);
+    const Alignment alignment = AlignmentOf(copy);
+    return alignment.paged >= kCount && alignment.packed == 16
+               ? Launch<kDirection, Float8Codec<Wide, kFormat, kCount>>(copy, stream)
+               : Launch<kDirection, Float8Codec<Wide, kFormat, 1>>(copy, stream);
   });
+}
+
+template <Direction kDirection>
+cudaError_t LaunchWidest(const PagedCopy& copy, cudaStream_t stream) {
+  if (copy.quantisation) {
+    return copy.quantisation->paged == Element::kFloat8E4M3
+               ? LaunchFloat8<kDirection, __NV_E4M3>(copy, stream)
+               : LaunchFloat8<kDirection, __NV_E5M2>(copy, stream);
+  }
+  constexpr std::array kByWidth = {Launch<kDirection, RawCodec<1>>, Launch<kDirection, RawCodec<2>>,
+                                   Launch<kDirection, RawCodec<4>>, Launch<kDirection, RawCodec<8>>,
+                                   Launch<kDirection, RawCodec<16>>};
+  const Alignment alignment = AlignmentOf(copy);
+  return kByWidth[std::countr_zero(alignment.paged | alignment.packed)](copy, stream);
 }
 
 }  // namespace
 
 cudaError_t LaunchPagedCopy(Direction direction, const PagedCopy& copy, cudaStream_t stream) {
-  auto launch = LaunchRaw;
-  if (copy.quantisation) {
-    launch = copy.quantisation->paged == Element::kFloat8E4M3 ? LaunchFloat8<__NV_E4M3>
-                                                              : LaunchFloat8<__NV_E5M2>;
-  }
+  const auto launch = direction == Direction::kScatter ? LaunchWidest<Direction::kScatter>
+                                                       : LaunchWidest<Direction::kGather>;
   PagedCopy some = copy;
   for (size_t first = 0; first < copy.strips.size(); first += Bulk::kStrips) {
     some.strips = copy.strips.subspan(first, std::min(Bulk::kStrips, copy.strips.size() - first));
-    if (const cudaError_t error = launch(direction, some, stream)) return error;
+    if (const cudaError_t error = launch(some, stream)) return error;
   }
   return cudaSuccess;
 }
