@@ -55,7 +55,7 @@ def fingerprint(source: Path, command: list[str]) -> str:
     included = run(*command, "-M", str(source)).stdout.replace("\\\n", " ").partition(":")[2]
     settings = [folder / ".clang-tidy" for folder in source.parents]
     digest = hashlib.sha256(f"{version()} {command} {source}".replace(str(ROOT), "").encode())
-    for file in [source, *filter(Path.exists, settings), *shlex.split(included)]:
+    for file in [source, *filter(Path.exists, settings), *map(Path, shlex.split(included))]:
         digest.update(digest_of(BUILD / file))
     return digest.hexdigest()
 

@@ -29,8 +29,8 @@ kvdepot_library(config
 
 kvdepot_library(service
   SOURCES service/admin_service.cc service/attach_call.cc service/attach_messages.cc
-          service/cache_service.cc service/descriptor_socket.cc service/health_service.cc
-          service/messages.cc service/server.cc service/socket_files.cc
+          service/cache_service.cc service/descriptor_socket.cc service/early_starter.cc
+          service/health_service.cc service/messages.cc service/server.cc service/socket_files.cc
   LINKS kvdepot_depot kvdepot_health_proto kvdepot_proto gRPC::grpc++_reflection)
 
 add_executable(kvdepotd main.cc)

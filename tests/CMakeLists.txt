@@ -9,6 +9,7 @@ add_executable(kvdepot-tests
   daemon/layouts_test.cc
   daemon/lifecycle_test.cc
   daemon/liveness_test.cc
+  daemon/mailbox_test.cc
   daemon/round_trip_test.cc
   daemon/shards_test.cc
   daemon/sharing_test.cc

@@ -4,6 +4,7 @@
 #include "client/cpp/operation_state.h"
 #include "common/hash.h"
 #include "common/limits.h"
+#include "common/mailbox.h"
 #include "common/sockets.h"
 #include "common/status.h"
 
@@ -44,6 +45,20 @@ Outcome OutcomeOf(const v1::StoreResponse& response) {
 
 void Fill(v1::Addresses::List& list, std::span<const int64_t> values) {
   list.mutable_values()->Add(values.begin(), values.end());
+}
+
+// Gets a transfer started while its call is still on the way. The call alone would do, so a
+// request that does not fit is simply not posted. Requires that no other transfer is pending.
+template <typename Message>
+void Post(const Message& message, const Link& link) {
+  Mailbox& mailbox = *reinterpret_cast<Mailbox*>(link.mailbox->bytes().data());
+  const size_t bytes = message.ByteSizeLong();
+  if (mailbox.content != Mailbox::kEmpty || bytes > mailbox.request.size()) return;
+  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(mailbox.request.data()));
+  mailbox.bytes = static_cast<uint32_t>(bytes);
+  mailbox.content =
+      std::is_same_v<Message, v1::LoadRequest> ? Mailbox::kLoadRequest : Mailbox::kStoreRequest;
+  mailbox.Wake();
 }
 
 }  // namespace
@@ -106,6 +121,7 @@ class Client::Impl {
     transfer.mutable_control()->set_serial(turn.serial);
     transfer.mutable_control()->set_wait_for_ready(request.after.has_value());
     state->Bind(block, turn, link->daemon);
+    if (turn.alone) Post(message, *link);
     state->SetCall(calls_.Start(*link->stub, method, message, request.timeout + kAnswerGrace,
                                 [state](const absl::StatusOr<Response>& response) {
                                   if (!response.ok()) return state->Fail(response.status());

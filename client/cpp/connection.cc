@@ -3,6 +3,7 @@
 #include <future>
 
 #include "client/cpp/channel.h"
+#include "common/mailbox.h"
 #include "common/status.h"
 
 namespace kvdepot::client {
@@ -88,7 +89,10 @@ absl::Status Connection::Attach(grpc::ClientContext& context, absl::Duration& pa
   v1::AttachResponse response;
   {
     KVD_ASSIGN_OR_RETURN(DescriptorChannel descriptors, DescriptorChannel::Connect(socket_));
-    KVD_ASSIGN_OR_RETURN(const v1::AttachRequest request, registration_.MakeRequest(descriptors));
+    KVD_ASSIGN_OR_RETURN(link->mailbox, SharedMemory::Create(sizeof(Mailbox)));
+    KVD_ASSIGN_OR_RETURN(const uint32_t mailbox, descriptors.AddCopy(link->mailbox->descriptor()));
+    KVD_ASSIGN_OR_RETURN(v1::AttachRequest request, registration_.MakeRequest(descriptors));
+    request.mutable_mailbox()->set_file_descriptor(mailbox);
     link->stub = v1::Cache::NewStub(OpenChannel(socket_));
     link->daemon = descriptors.daemon();
     stream = link->stub->PrepareAsyncAttach(&context, request, calls_.queue());

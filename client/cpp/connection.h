@@ -16,6 +16,7 @@ struct Link {
   std::unique_ptr<v1::Cache::Stub> stub;
   std::string attachment;
   std::shared_ptr<const DaemonProcess> daemon;
+  std::optional<SharedMemory> mailbox;
   std::atomic<bool> stalled = false;  // The daemon has missed a deadline, and not answered since.
 };
 

@@ -32,12 +32,14 @@ absl::StatusOr<ControlBlock::Turn> ControlBlock::Open(std::shared_ptr<const Daem
   if (after) KVD_RETURN_IF_ERROR(signal_->Write(*after, entry(index).ready(), serial));
   uses_[index].signalled = after.has_value();
   uses_[index].open = true;
-  return Turn{index, serial};
+  return Turn{.entry = index, .serial = serial, .alone = ++open_turns_ == 1};
 }
 
 void ControlBlock::Close(const Turn& turn) {
   const absl::MutexLock lock(&mutex_);
+  entry(turn.entry).Revoke(turn.serial);
   uses_[turn.entry].open = false;
+  --open_turns_;
 }
 
 bool ControlBlock::AwaitsStream(uint32_t index) const {

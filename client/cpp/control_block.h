@@ -21,6 +21,7 @@ class ControlBlock {
   struct Turn {
     uint32_t entry = 0;
     uint32_t serial = 0;
+    bool alone = false;  // No other turn was open when it began.
   };
 
   // `memory` has kBytes. `signal` writes into it, and is null for a worker without a GPU.
@@ -31,7 +32,8 @@ class ControlBlock {
   // Opens an entry for a transfer with `daemon`, and makes `after` mark its ordering point.
   absl::StatusOr<Turn> Open(std::shared_ptr<const DaemonProcess> daemon,
                             std::optional<CUstream_st*> after);
-  // The entry is reused once neither the daemon nor a stream can still write to it.
+  // Revokes the turn. The entry is reused once neither the daemon nor a stream can still write to
+  // it.
   void Close(const Turn& turn);
 
   ControlEntry& entry(uint32_t index) const {
@@ -57,6 +59,7 @@ class ControlBlock {
 
   absl::Mutex mutex_;
   std::vector<Use> uses_ ABSL_GUARDED_BY(mutex_) = std::vector<Use>(kEntries);
+  uint32_t open_turns_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvdepot::client

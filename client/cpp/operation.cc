@@ -40,7 +40,6 @@ void OperationState::CompleteLocked(Outcome outcome) {
 }
 
 void OperationState::Fail(const absl::Status& status) {
-  if (block_) block_->entry(turn_.entry).Revoke(turn_.serial);
   Outcome outcome{.status = status, .unfilled_chunks = std::vector<uint32_t>(load_chunks_)};
   std::iota(outcome.unfilled_chunks.begin(), outcome.unfilled_chunks.end(), 0);
   Complete(std::move(outcome));

@@ -22,9 +22,9 @@ class OperationState {
             std::shared_ptr<const DaemonProcess> daemon);
   void SetCall(std::weak_ptr<grpc::ClientContext> call) { call_ = std::move(call); }
 
-  // The first of these decides the outcome.
+  // The first of these decides the outcome, and revokes the transfer.
   void Complete(Outcome outcome);
-  // For when the daemon has not told what it did: revokes the transfer, and trusts no chunk.
+  // For when the daemon has not told what it did: trusts no chunk.
   void Fail(const absl::Status& status);
 
   ChunkRange Cancel();

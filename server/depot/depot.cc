@@ -118,7 +118,7 @@ absl::Status Depot::Release(const Key& attachment, uint64_t lease, bool this_ran
                         : leases().Release(caller->holder, lease);
 }
 
-void Depot::StartLoad(LoadRequest request, LoadCallback done) {
+void Depot::Start(LoadRequest request, LoadCallback done) {
   const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
   if (!caller.ok()) return done(caller.status());
   auto load = std::make_shared<Load>(*caller, std::move(request.transfer), cache_, counters_,
@@ -138,7 +138,7 @@ absl::Status Depot::Admit(Load& load, const cache::LeaseTable::Holder& holder, u
   return keep_lease ? absl::OkStatus() : leases_.ReleaseShare(holder, lease);
 }
 
-void Depot::StartStore(StoreRequest request, StoreCallback done) {
+void Depot::Start(StoreRequest request, StoreCallback done) {
   const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
   if (!caller.ok()) return done(caller.status());
   auto store =

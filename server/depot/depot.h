@@ -42,8 +42,8 @@ class Depot {
   absl::StatusOr<LookupResult> Lookup(const Key& attachment, std::span<const Key> keys);
   absl::Status Release(const Key& attachment, uint64_t lease, bool this_rank_only);
 
-  void StartLoad(LoadRequest request, LoadCallback done);
-  void StartStore(StoreRequest request, StoreCallback done);
+  void Start(LoadRequest request, LoadCallback done);
+  void Start(StoreRequest request, StoreCallback done);
 
   // Detaches everyone and refuses newcomers. Call it, and let all callbacks come, before
   // destruction.

@@ -63,7 +63,7 @@ absl::Status Operation::FindControlEntry(const Control& control) {
   }
   entry_ = reinterpret_cast<ControlEntry*>(block.start.get()) + control.entry;
   control_ = control;
-  return absl::OkStatus();
+  return entry_->IsLive(control.serial) ? absl::OkStatus() : Revoked();
 }
 
 absl::Status Operation::Interruption() const {

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "common/hash.h"
 #include "common/sockets.h"
 #include "common/status.h"
 #include "server/service/attach_messages.h"
@@ -15,26 +16,25 @@ constexpr auto kLivenessPeriod = std::chrono::milliseconds(250);
 
 }  // namespace
 
-void AttachCall::Open(depot::Depot& depot, DescriptorSocket& descriptors,
-                      const std::string& boot_id) {
-  depot_ = &depot;
-  const absl::StatusOr<v1::AttachResponse> response = Attach(descriptors, boot_id);
+void AttachCall::Open(const Service& service) {
+  const absl::StatusOr<v1::AttachResponse> response = Attach(service);
   request = {};
   if (!response.ok()) {
     spdlog::warn("refused a worker: {}", MessageOf(response.status()));
     Finish(response.status());
     return;
   }
-  writer.Write(*response, rpc::Tag([self = shared_from_this()](bool /*ok*/) { self->Watch(); }));
+  writer.Write(*response, rpc::Tag([self = shared_from_this(), service](bool /*ok*/) {
+    self->Watch(service);
+  }));
 }
 
-absl::StatusOr<v1::AttachResponse> AttachCall::Attach(DescriptorSocket& descriptors,
-                                                      const std::string& boot_id) {
+absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
   std::vector<UniqueFd> claimed;
   if (!request.descriptor_ticket().empty()) {
     KVD_ASSIGN_OR_RETURN(const Key ticket,
                          ParseKey(request.descriptor_ticket(), "descriptor_ticket"));
-    KVD_ASSIGN_OR_RETURN(claimed, descriptors.Claim(ticket));
+    KVD_ASSIGN_OR_RETURN(claimed, service.descriptors.Claim(ticket));
   }
   if (request.has_process_descriptor()) {
     if (request.process_descriptor() >= claimed.size()) {
@@ -43,11 +43,17 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(DescriptorSocket& descript
     }
     worker_process_ = std::move(claimed[request.process_descriptor()]);
   }
-  KVD_ASSIGN_OR_RETURN(depot::AttachRequest imported, Import(request, claimed, depot_->devices()));
-  KVD_ASSIGN_OR_RETURN(const auto attachment, depot_->Attach(std::move(imported)));
+  KVD_ASSIGN_OR_RETURN(memory::Region mailbox, ImportMailbox(request, claimed));
+  KVD_ASSIGN_OR_RETURN(depot::AttachRequest imported,
+                       Import(request, claimed, service.depot.devices()));
+  KVD_ASSIGN_OR_RETURN(const auto attachment, service.depot.Attach(std::move(imported)));
   token_ = attachment->token;
+  if (mailbox.start) {
+    service.early_starters.Add(std::string(BytesOf(token_)),
+                               std::make_shared<EarlyStarter>(service.depot, std::move(mailbox)));
+  }
   attachment_ = attachment;
-  return ToMessage(*attachment, boot_id);
+  return ToMessage(*attachment, service.boot_id);
 }
 
 void AttachCall::OnDone() {
@@ -55,14 +61,16 @@ void AttachCall::OnDone() {
   if (alarm_) alarm_->Cancel();
 }
 
-void AttachCall::Watch() {
+void AttachCall::Watch(const Service& service) {
   if (done_ || attachment_.expired() || HasExited(worker_process_)) {
-    depot_->Detach(token_).IgnoreError();
+    service.depot.Detach(token_).IgnoreError();
+    service.early_starters.Remove(std::string(BytesOf(token_)));
     Finish(absl::OkStatus());
     return;
   }
-  alarm_.emplace().Set(loop_.queue(), std::chrono::system_clock::now() + kLivenessPeriod,
-                       rpc::Tag([self = shared_from_this()](bool /*ok*/) { self->Watch(); }));
+  alarm_.emplace().Set(
+      loop_.queue(), std::chrono::system_clock::now() + kLivenessPeriod,
+      rpc::Tag([self = shared_from_this(), service](bool /*ok*/) { self->Watch(service); }));
 }
 
 void AttachCall::Finish(const absl::Status& status) {

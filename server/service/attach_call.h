@@ -7,6 +7,7 @@
 #include "kvdepot/v1/cache.grpc.pb.h"
 #include "server/depot/depot.h"
 #include "server/service/descriptor_socket.h"
+#include "server/service/early_starter.h"
 #include "server/service/rpc_loop.h"
 
 namespace kvdepot::service {
@@ -15,10 +16,18 @@ namespace kvdepot::service {
 // of them goes first.
 class AttachCall : public std::enable_shared_from_this<AttachCall> {
  public:
+  // The parts of the service that it uses, which outlive it.
+  struct Service {
+    depot::Depot& depot;
+    DescriptorSocket& descriptors;
+    EarlyStarters& early_starters;
+    const std::string& boot_id;
+  };
+
   explicit AttachCall(RpcLoop& loop) : ticket_(loop), loop_(loop) {}
 
   // Maps the worker's memory and answers. Slow, so not for the loop's thread.
-  void Open(depot::Depot& depot, DescriptorSocket& descriptors, const std::string& boot_id);
+  void Open(const Service& service);
   void OnDone();
 
   // For Serve.
@@ -27,17 +36,15 @@ class AttachCall : public std::enable_shared_from_this<AttachCall> {
   grpc::ServerAsyncWriter<v1::AttachResponse> writer{&context};
 
  private:
-  absl::StatusOr<v1::AttachResponse> Attach(DescriptorSocket& descriptors,
-                                            const std::string& boot_id);
+  absl::StatusOr<v1::AttachResponse> Attach(const Service& service);
 
   // The rest runs on the loop's thread, once the response has been written.
-  void Watch();
+  void Watch(const Service& service);
   void Finish(const absl::Status& status);
 
   const RpcLoop::Ticket ticket_;
   RpcLoop& loop_;
 
-  depot::Depot* depot_ = nullptr;
   Key token_{};
   std::weak_ptr<const depot::Attachment> attachment_;
   UniqueFd worker_process_;

@@ -10,26 +10,12 @@ namespace {
 using Methods = v1::Cache::AsyncService;
 using LookupCall = UnaryCall<v1::LookupRequest, v1::LookupResponse>;
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
-using LoadCall = UnaryCall<v1::LoadRequest, v1::LoadResponse>;
-using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
-
-// A handler that starts a load or a store, and answers when it has ended.
-auto TransferHandler(depot::Depot& depot, auto start) {
-  return [&depot, start](const auto& call) {
-    auto request = Parse(call->request, call->cancelled);
-    if (!request.ok()) return call->Answer(request.status());
-    (depot.*start)(*std::move(request), [call](const auto& result) {
-      if (!result.ok()) return call->Answer(result.status());
-      call->Answer(ToMessage(*result));
-    });
-  };
-}
 
 }  // namespace
 
 void CacheService::Start(RpcLoop& loop) {
   Serve<AttachCall>(loop, service_, &Methods::RequestAttach, [this](const auto& call) {
-    attacher_.Post([this, call] { call->Open(depot_, descriptors_, boot_id_); });
+    attacher_.Post([this, call] { call->Open({depot_, descriptors_, early_starters_, boot_id_}); });
   });
   Serve<DetachCall>(loop, service_, &Methods::RequestDetach, [this](const auto& call) {
     if (const absl::Status status = Detach(call); !status.ok()) call->Answer(status);
@@ -38,10 +24,16 @@ void CacheService::Start(RpcLoop& loop) {
                     [this](const auto& call) { call->Answer(Lookup(call->request)); });
   Serve<ReleaseCall>(loop, service_, &Methods::RequestRelease,
                      [this](const auto& call) { call->Answer(Release(call->request)); });
-  Serve<LoadCall>(loop, service_, &Methods::RequestLoad,
-                  TransferHandler(depot_, &depot::Depot::StartLoad));
-  Serve<StoreCall>(loop, service_, &Methods::RequestStore,
-                   TransferHandler(depot_, &depot::Depot::StartStore));
+  const auto transfer = [this](const auto& call) {
+    const auto starter = early_starters_.Find(call->request.transfer().attachment());
+    if (starter && starter->Join(call)) return;
+    StartTransfer(depot_, call->request, call->cancelled,
+                  [call](const typename std::decay_t<decltype(*call)>::Result& result) {
+                    call->Answer(result);
+                  });
+  };
+  Serve<LoadCall>(loop, service_, &Methods::RequestLoad, transfer);
+  Serve<StoreCall>(loop, service_, &Methods::RequestStore, transfer);
 }
 
 absl::Status CacheService::Detach(const std::shared_ptr<DetachCall>& call) {

@@ -4,6 +4,7 @@
 #include "kvdepot/v1/cache.grpc.pb.h"
 #include "server/depot/depot.h"
 #include "server/service/descriptor_socket.h"
+#include "server/service/early_starter.h"
 #include "server/service/rpc_loop.h"
 
 namespace kvdepot::service {
@@ -29,6 +30,7 @@ class CacheService {
   depot::Depot& depot_;
   DescriptorSocket& descriptors_;
   const std::string boot_id_;
+  EarlyStarters early_starters_;
   v1::Cache::AsyncService service_;
   ThreadPool attacher_{1};
 };

@@ -72,10 +72,12 @@ void Serve(RpcLoop& loop, Service& service, Method request_method, Handler handl
 // A call with one request and one response.
 template <typename Request, typename Response>
 struct UnaryCall : std::enable_shared_from_this<UnaryCall<Request, Response>> {
+  using Result = absl::StatusOr<Response>;
+
   explicit UnaryCall(RpcLoop& loop) : ticket(loop) {}
 
   // Once, from any thread.
-  void Answer(const absl::StatusOr<Response>& response) {
+  void Answer(const Result& response) {
     void* const sent = rpc::Tag([self = this->shared_from_this()](bool /*ok*/) {});
     if (response.ok()) {
       writer.Finish(*response, grpc::Status::OK, sent);

@@ -75,6 +75,8 @@ std::vector<Case<v1::AttachRequest>> BadAttachments() {
        [](auto& r) { r.mutable_regions(0)->mutable_memfd()->set_file_descriptor(99); }},
       {kInvalidArgument, "control_block: file_descriptor",
        [](auto& r) { r.mutable_control_block()->set_file_descriptor(99); }},
+      {kInvalidArgument, "mailbox has 65536 bytes",
+       [](auto& r) { *r.mutable_mailbox() = r.control_block(); }},
       {kInvalidArgument, "process_descriptor", [](auto& r) { r.set_process_descriptor(99); }},
       {kNotFound, "descriptor_ticket",
        [](auto& r) { r.set_descriptor_ticket(std::string(16, 'x')); }},
