@@ -69,6 +69,13 @@ Cache::Report Cache::GetReport() const {
   return {index_.objects(), index_.pinned_objects(), evicted_objects_};
 }
 
+void Cache::MakeRoom(uint64_t bytes) {
+  const uint64_t capacity = allocator_.capacity();
+  while (bytes <= capacity && allocator_.used_bytes() > capacity - bytes && index_.EvictOne()) {
+    ++evicted_objects_;
+  }
+}
+
 std::optional<memory::Allocation> Cache::Allocate(uint64_t bytes, int node) {
   if (bytes > allocator_.capacity()) return std::nullopt;
   while (true) {

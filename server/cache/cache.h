@@ -68,7 +68,8 @@ class Cache {
   friend class Pins;
   friend class Writer;
 
-  // Evicts until there is room, or nothing more can go.
+  // Both evict until there is room, or nothing more can go; but not for more than the pool holds.
+  void MakeRoom(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<memory::Allocation> Allocate(uint64_t bytes, int node)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -5,7 +5,9 @@
 namespace kvdepot::cache {
 
 Writer::Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int node)
-    : cache_(cache), spaces_(spaces), chain_(std::move(chain)), node_(node), pins_(&cache) {}
+    : cache_(cache), spaces_(spaces), chain_(std::move(chain)), node_(node), pins_(&cache) {
+  for (const Space& space : spaces_) chunk_bytes_ += space.object_bytes;
+}
 
 void Writer::Begin() {
   Index& index = cache_.index_;
@@ -46,35 +48,43 @@ void Writer::KeepEarlierChunks(const Space& space, uint32_t point) {
 }
 
 std::vector<Writer::Reservation> Writer::Reserve(uint64_t max_bytes, Source has) {
-  uint64_t chunk_bytes = 0;
-  for (const Space& space : spaces_) chunk_bytes += space.object_bytes;
-
-  std::vector<Reservation> batch;
   const absl::MutexLock lock(&cache_.mutex_);
   if (next_chunk_ == 0) Begin();
-  for (uint64_t bytes = 0; !done() && (bytes == 0 || bytes + chunk_bytes <= max_bytes);
-       ++next_chunk_) {
-    const size_t before = batch.size();
-    for (uint32_t space = 0; space < spaces_.size(); ++space) ReserveObject(space, has, batch);
-    for (size_t i = before; i < batch.size(); ++i) bytes += spaces_[batch[i].space].object_bytes;
+  std::vector<std::pair<uint32_t, uint32_t>> lacking;
+  uint64_t bytes = 0;
+  for (; !done() && (bytes == 0 || bytes + chunk_bytes_ <= max_bytes); ++next_chunk_) {
+    for (uint32_t space = 0; space < spaces_.size(); ++space) {
+      if (!NeedsCopy(space, next_chunk_, has)) continue;
+      lacking.emplace_back(next_chunk_, space);
+      bytes += spaces_[space].object_bytes;
+    }
   }
+
+  // Room that is freed together joins up, and the batch then crosses the link in few copies.
+  cache_.MakeRoom(bytes);
+  std::vector<Reservation> batch;
+  for (const auto& [chunk, space] : lacking) {
+    std::optional<memory::Allocation> room = cache_.Allocate(spaces_[space].object_bytes, node_);
+    if (!room) break;
+    batch.push_back({chunk, space, *std::move(room)});
+  }
+  tally_.shed += lacking.size() - batch.size();
   return batch;
 }
 
-void Writer::ReserveObject(uint32_t space, Source has, std::vector<Reservation>& batch) {
-  if (Object* object = cache_.index_.Find({spaces_[space].id, chain_.keys[next_chunk_]})) {
+bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Source has) {
+  if (Object* object = cache_.index_.Find({spaces_[space].id, chain_.keys[chunk]})) {
     cache_.index_.Pin(*object, now_);
-    Settle(*object, spaces_[space], next_chunk_);
+    Settle(*object, spaces_[space], chunk);
     ++tally_.present;
-  } else if (!has(space, next_chunk_)) {
+  } else if (!has(space, chunk)) {
     ++tally_.skipped;
-  } else if (auto bytes =
-                 shedding_ ? std::nullopt : cache_.Allocate(spaces_[space].object_bytes, node_)) {
-    batch.push_back({next_chunk_, space, *std::move(bytes)});
-  } else {
-    shedding_ = true;
+  } else if (tally_.shed > 0) {  // What follows a dropped chunk could never be hit.
     ++tally_.shed;
+  } else {
+    return true;
   }
+  return false;
 }
 
 void Writer::Publish(std::vector<Reservation> batch) {

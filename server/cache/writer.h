@@ -44,6 +44,8 @@ class Writer {
 
   bool done() const { return next_chunk_ == chain_.keys.size(); }
 
+  uint64_t remaining_bytes() const { return (chain_.keys.size() - next_chunk_) * chunk_bytes_; }
+
   // Reserves room for what the cache lacks of the next chunks: at least one chunk, and then as
   // many as stay within `max_bytes`.
   std::vector<Reservation> Reserve(uint64_t max_bytes, Source has);
@@ -55,7 +57,8 @@ class Writer {
 
  private:
   void Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
-  void ReserveObject(uint32_t space, Source has, std::vector<Reservation>& batch)
+  // If it does not, counts why.
+  bool NeedsCopy(uint32_t space, uint32_t chunk, Source has)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   // Takes over one pin of the object, and gives it its place in the order of eviction.
   void Settle(Object& object, const Space& space, uint32_t chunk)
@@ -68,11 +71,12 @@ class Writer {
   const std::span<const Space> spaces_;
   const Chain chain_;
   const int node_;
+  uint64_t chunk_bytes_ = 0;
 
   uint64_t now_ = 0;
   std::vector<uint32_t> resume_points_;  // In chunks from the start of the chain.
   uint32_t next_chunk_ = 0;
-  bool shedding_ = false;  // Whatever follows a dropped chunk could never be hit.
+
   Pins pins_;
   StoreTally tally_;
 };

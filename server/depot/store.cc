@@ -34,6 +34,10 @@ transfer::Piece Store::NextPiece(uint64_t max_bytes) {
   failure_ = Interruption();
   if (!failure_.ok()) return {};
 
+  // The last piece is small, since nothing is copied while it is being published.
+  constexpr uint64_t kLastPieceBytes = 4 * kMiB;
+  max_bytes = std::min(max_bytes,
+                       std::max(writer_->remaining_bytes(), 2 * kLastPieceBytes) - kLastPieceBytes);
   batch = writer_->Reserve(
       max_bytes, [this](size_t group, uint32_t chunk) { return plans()[group].Copies(chunk); });
   transfer::Piece piece(plans().size());
