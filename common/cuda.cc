@@ -17,6 +17,9 @@ absl::Status Failure(bool out_of_memory, std::string_view call, const char* reas
 absl::Status Check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return absl::OkStatus();
   (void)cudaGetLastError();  // Or the next launch on this thread would report it again.
+  if (error == cudaErrorInsufficientDriver) {
+    return Failure(false, call, "there is no NVIDIA driver, or it is too old for this build");
+  }
   return Failure(error == cudaErrorMemoryAllocation, call, cudaGetErrorString(error));
 }
 

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
+#include <algorithm>
 #include <array>
 #include <cctype>
 #include <cstring>
@@ -55,7 +56,6 @@ absl::StatusOr<sockaddr_un> UnixAddress(const std::string& path) {
 }
 
 absl::Status SendPacket(int socket, std::string_view bytes, std::span<const UniqueFd> descriptors) {
-  static_assert(sizeof(UniqueFd) == sizeof(int));
   if (descriptors.size() > Packet::kMaxDescriptors) {
     return InvalidArgument("a packet carries at most {} descriptors", Packet::kMaxDescriptors);
   }
@@ -64,12 +64,12 @@ absl::Status SendPacket(int socket, std::string_view bytes, std::span<const Uniq
   ControlBuffer control;
   if (!descriptors.empty()) {
     message.msg_control = control.bytes.data();
-    message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+    message.msg_controllen = CMSG_SPACE(descriptors.size() * sizeof(int));
     cmsghdr* header = CMSG_FIRSTHDR(&message);
-    header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+    header->cmsg_len = CMSG_LEN(descriptors.size() * sizeof(int));
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
-    std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
+    std::ranges::transform(descriptors, reinterpret_cast<int*>(CMSG_DATA(header)), &UniqueFd::get);
   }
   if (TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL)) < 0) {
     return SystemError("cannot write to the descriptor socket");

@@ -27,7 +27,9 @@ def commands() -> dict[Path, list[str]]:
     """The compiler and the flags of each C++ file in the build."""
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     return {
-        Path(entry["file"]): shlex.split(entry["command"].partition(" -o ")[0])
+        Path(entry["file"]): shlex.split(
+            entry["command"].partition(" -o ")[0].replace(" -Werror ", " ")
+        )
         for entry in entries
         if entry["file"].endswith(".cc")
     }

@@ -34,7 +34,7 @@ target_link_libraries(kvdepot-tests
   PRIVATE kvdepot_config kvdepot_harness kvdepot_warnings GTest::gmock nlohmann_json::nlohmann_json)
 # Tests spend their time in other processes and in the libraries, and compile much faster this way.
 target_compile_options(kvdepot-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
-add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd)
+add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd round_trip)
 install(TARGETS kvdepot-tests)
 
 # A suite's name starts with its area, which is its CTest label.

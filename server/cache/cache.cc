@@ -28,9 +28,9 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
 
   Hit hit;
   const absl::MutexLock lock(&mutex_);
-  const Index& index = index_;
   hit.chunks = LongestHit(reaches, keys.size(), [&](size_t space, uint32_t chunk) {
-    return index.Find({spaces[space]->id, keys[chunk]}) != nullptr;
+    mutex_.AssertHeld();
+    return index_.Find({spaces[space]->id, keys[chunk]}) != nullptr;
   });
   ++clock_;
   for (const std::span<const Space> rank : ranks) {

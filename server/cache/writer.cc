@@ -89,8 +89,9 @@ bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Source has) {
 
 void Writer::Publish(std::vector<Reservation> batch) {
   const absl::MutexLock lock(&cache_.mutex_);
-  for (auto& [chunk, space_index, bytes] : batch) {
-    const Space& space = spaces_[space_index];
+  for (Reservation& reservation : batch) {
+    const uint32_t chunk = reservation.chunk;
+    const Space& space = spaces_[reservation.space];
     const ObjectId id{space.id, chain_.keys[chunk]};
     Object* object = cache_.index_.Find(id);
     if (object != nullptr) {
@@ -98,8 +99,9 @@ void Writer::Publish(std::vector<Reservation> batch) {
       ++tally_.present;
     } else {
       const Key& parent = chunk == 0 ? chain_.parent : chain_.keys[chunk - 1];
-      object = &cache_.index_.Insert(
-          std::make_unique<Object>(id, parent, chain_.position + chunk, std::move(bytes)), now_);
+      object = &cache_.index_.Insert(std::make_unique<Object>(id, parent, chain_.position + chunk,
+                                                              std::move(reservation.bytes)),
+                                     now_);
       ++tally_.stored;
       tally_.stored_bytes += space.object_bytes;
     }

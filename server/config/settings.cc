@@ -63,9 +63,8 @@ class Reader {
     return Within(fmt::format("{}, line {}", file_name_, mark.line + 1), status);
   }
 
-  // Recurses only into known sections, so the depth is that of the keys.
-  absl::Status ReadSection(const YAML::Node& section,
-                           const std::string& prefix) {  // NOLINT(misc-no-recursion)
+  // NOLINTNEXTLINE(misc-no-recursion): only into known sections, so as deep as the keys.
+  absl::Status ReadSection(const YAML::Node& section, const std::string& prefix) {
     if (section.IsNull()) return absl::OkStatus();
     if (!section.IsMap()) {
       return At(section.Mark(), InvalidArgument("expected `key: value` lines, such as one for {}",

@@ -1,5 +1,7 @@
 #include "server/layout/geometry.h"
 
+#include <ranges>
+
 #include "common/limits.h"
 #include "common/status.h"
 
@@ -29,17 +31,17 @@ kernels::Strip FirstStrip(const Tensor& tensor, uint32_t element_bytes, uint32_t
   // Innermost first. A step that continues the one before on both sides is folded into it.
   std::vector<Step> steps = {{.size = element_bytes, .paged = 1, .packed = 1}};
   int64_t packed = element_bytes;
-  for (auto axis = tensor.axes.rbegin(); axis != tensor.axes.rend(); ++axis) {
-    const bool is_page = axis->role == AxisRole::kPage;
-    const Step step{.size = static_cast<int64_t>(is_page ? pages : axis->size),
-                    .paged = static_cast<int64_t>(axis->stride),
+  for (const Axis& axis : std::views::reverse(tensor.axes)) {
+    const bool is_page = axis.role == AxisRole::kPage;
+    const Step step{.size = static_cast<int64_t>(is_page ? pages : axis.size),
+                    .paged = static_cast<int64_t>(axis.stride),
                     .packed = packed};
     packed *= step.size;
     Step& inner = steps.back();
     if (is_page) {
       strip.paged_strides.page = step.paged;
       strip.packed_strides.page = step.packed;
-    } else if (axis->role == AxisRole::kSlot && granularity == Granularity::kSlot) {
+    } else if (axis.role == AxisRole::kSlot && granularity == Granularity::kSlot) {
       strip.paged_strides.slot = step.paged;
       strip.packed_strides.slot = step.packed;
     } else if (step.paged == inner.size * inner.paged && step.packed == inner.size * inner.packed) {

@@ -1,6 +1,7 @@
 #include "server/layout/layer_shape.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "common/limits.h"
 #include "common/status.h"
@@ -104,15 +105,15 @@ absl::StatusOr<Tensor> Normalise(Tensor tensor, const LayerShape& shape) {
   std::ranges::stable_sort(tensor.axes, std::greater(), &Axis::stride);
 
   uint64_t inner_extent = shape.element_bytes;
-  for (auto axis = tensor.axes.rbegin(); axis != tensor.axes.rend(); ++axis) {
-    if (axis->size <= 1) continue;
-    if (axis->stride < inner_extent) {
+  for (const Axis& axis : std::views::reverse(tensor.axes)) {
+    if (axis.size <= 1) continue;
+    if (axis.stride < inner_extent) {
       return InvalidArgument(
           "axes: a stride of {} bytes steps into the {} bytes that the axes inside it cover; "
           "strides are in bytes, and a tensor may not overlap itself",
-          axis->stride, inner_extent);
+          axis.stride, inner_extent);
     }
-    inner_extent += (axis->size - 1) * axis->stride;
+    inner_extent += (axis.size - 1) * axis.stride;
   }
   return tensor;
 }

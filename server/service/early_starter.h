@@ -56,7 +56,7 @@ class EarlyStarters {
  public:
   void Add(const std::string& attachment, std::shared_ptr<EarlyStarter> starter) {
     const absl::MutexLock lock(&mutex_);
-    starters_.emplace(attachment, std::move(starter));
+    starters_[attachment] = std::move(starter);
   }
   void Remove(const std::string& attachment) {
     const absl::MutexLock lock(&mutex_);

@@ -13,8 +13,8 @@
 namespace kvdepot::transfer {
 namespace {
 
-// From this length on, the copy engine moves separate spans as fast as staging does, and unlike a
-// kernel it takes no time from the worker. docs/performance.md has the measurement.
+// From this length on, the copy engine moves separate spans about as fast as staging does, and
+// unlike a kernel it takes no time from the worker. docs/performance.md has the measurement.
 constexpr uint64_t kDirectSpanBytes = 64 * kKiB;
 
 constexpr size_t kDepth = 4;

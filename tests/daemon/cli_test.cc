@@ -87,6 +87,13 @@ TEST_P(CliPrograms, StatusShowsWhatTheDaemonHolds) {
   EXPECT_EQ(report["gpus"].size(), backend() == Backend::kCuda ? 1 : 0);
 }
 
+TEST_P(CliPrograms, TheExampleMakesItsRoundTrip) {
+  StartDaemon();
+  const Result result = RunProgram({"round_trip", socket()});
+  EXPECT_EQ(result.code, 0) << result.errors;
+  EXPECT_EQ(result.output, "2 chunks hit, and their bytes match\n");
+}
+
 TEST(CliErrors, EachSaysWhatToDoAndHasItsExitCode) {
   const auto scratch = Must(harness::PrivateDaemon::Create("host_pool:\n  sise: 1GiB\n"));
   const std::string socket = scratch->socket();

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <ranges>
 #include <vector>
 
 #include "kvdepot/layout.h"
@@ -10,9 +11,9 @@ namespace kvdepot::test {
 
 // Contiguous axes, outermost first.
 inline std::vector<Axis> Dense(std::vector<Axis> axes, uint64_t element_bytes) {
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    axis->stride = element_bytes;
-    element_bytes *= axis->size;
+  for (Axis& axis : std::views::reverse(axes)) {
+    axis.stride = element_bytes;
+    element_bytes *= axis.size;
   }
   return axes;
 }
