@@ -7,8 +7,9 @@ namespace kvdepot::kernels {
 // The CPU twin of LaunchPagedCopy. Runs on the calling thread.
 void RunPagedCopy(Direction direction, const PagedCopy& copy);
 
-// Copies many short runs as fast as memcpy copies one long one, by writing past the CPU's caches.
-// Other threads may read the bytes once it has been destroyed.
+// Copies many short runs almost as fast as memcpy copies one long one: it writes past the CPU's
+// caches, and fetches the start of each run while it copies the one before. So the copies are
+// complete, for any thread, only once it has been destroyed.
 class StreamingWriter {
  public:
   StreamingWriter() = default;
@@ -19,7 +20,9 @@ class StreamingWriter {
   void Copy(std::byte* to, const std::byte* from, size_t bytes);
 
  private:
-  bool needs_fence_ = false;
+  // The run that has yet to be copied.
+  std::byte* to_ = nullptr;
+  std::span<const std::byte> from_;
 };
 
 }  // namespace kvdepot::kernels
