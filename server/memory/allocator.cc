@@ -5,7 +5,9 @@
 namespace kvdepot::memory {
 
 Allocation::Allocation(Allocation&& other) noexcept
-    : owner_(other.owner_), extents_(std::exchange(other.extents_, {})) {}
+    : owner_(other.owner_), extents_(std::move(other.extents_)) {
+  other.extents_.clear();
+}
 
 Allocation& Allocation::operator=(Allocation&& other) noexcept {
   std::swap(owner_, other.owner_);
