@@ -26,7 +26,7 @@ struct CountedStrip {
   Strip strip;
   Divisor words_per_row;
   Divisor words_per_run;
-  Divisor spacing;  // A strip with shorter rows has fewer tiles, and works in every so manyth turn.
+  Divisor spacing;  // A strip with rows an nth as long works only in every nth turn.
 };
 
 template <typename Tiles>

@@ -1,5 +1,6 @@
 #include "server/config/settings.h"
 
+#include <absl/strings/str_replace.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
@@ -111,7 +112,8 @@ absl::StatusOr<Settings> ParseSettings(const std::string& text, const std::strin
     return InvalidArgument("{} is larger than {}; it cannot be a settings file", Quote(file_name),
                            FormatBytes(kLargestFile));
   }
-  return Reader(file_name).Read(text);
+  // YAML also ends a line at a lone CR, but yaml-cpp would let a comment run on past it.
+  return Reader(file_name).Read(absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}}));
 }
 
 absl::StatusOr<Settings> ReadSettings(const std::string& path) {

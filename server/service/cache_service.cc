@@ -28,9 +28,7 @@ void CacheService::Start(RpcLoop& loop) {
     const auto starter = early_starters_.Find(call->request.transfer().attachment());
     if (starter && starter->Join(call)) return;
     StartTransfer(depot_, call->request, call->cancelled,
-                  [call](const typename std::decay_t<decltype(*call)>::Result& result) {
-                    call->Answer(result);
-                  });
+                  [call](const auto& result) { call->Answer(result); });
   };
   Serve<LoadCall>(loop, service_, &Methods::RequestLoad, transfer);
   Serve<StoreCall>(loop, service_, &Methods::RequestStore, transfer);

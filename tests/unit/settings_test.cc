@@ -45,6 +45,12 @@ TEST(CliSettings, AByteOrderMarkLineEndsAndQuotesChangeNothing) {
   EXPECT_THAT(settings.reserved_gpus, testing::ElementsAre("GPU-1", "GPU-2"));
 }
 
+TEST(CliSettings, ALoneCarriageReturnEndsAComment) {
+  EXPECT_EQ(
+      Must(ParseSettings("# sizes\rhost_pool:\r  size: 2GiB\r", "file")).depot.host_pool_bytes,
+      2 * kGiB);
+}
+
 TEST(CliSettings, AMistakeIsRefusedWithItsLineAndTheFix) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"\nhostpool:\n  size: 1G",
