@@ -33,13 +33,11 @@ std::optional<Extent> FreeList::Take(size_t bytes, size_t least_bytes) {
 void FreeList::Insert(Extent extent) {
   by_address_.emplace(extent.data(), extent.size());
   by_size_.emplace(extent.size(), extent.data());
-  bytes_ += extent.size();
 }
 
 void FreeList::Erase(Extent extent) {
   by_address_.erase(extent.data());
   by_size_.erase({extent.size(), extent.data()});
-  bytes_ -= extent.size();
 }
 
 }  // namespace kvdepot::memory

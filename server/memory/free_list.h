@@ -20,8 +20,6 @@ class FreeList {
   // if it has at least `least_bytes`.
   std::optional<Extent> Take(size_t bytes, size_t least_bytes);
 
-  size_t bytes() const { return bytes_; }
-
  private:
   void Insert(Extent extent);
   void Erase(Extent extent);
@@ -29,7 +27,6 @@ class FreeList {
   // The same extents twice. No two touch.
   absl::btree_map<std::byte*, size_t> by_address_;
   absl::btree_set<std::pair<size_t, std::byte*>> by_size_;
-  size_t bytes_ = 0;
 };
 
 }  // namespace kvdepot::memory
