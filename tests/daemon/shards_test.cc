@@ -124,6 +124,26 @@ TEST_P(LayoutShards, AnotherEngineHitsOnlyAtTheSameParallelSize) {
   for (const auto& rank : ranks) ExpectExactLoad(*rank, hit);
 }
 
+TEST_P(LayoutShards, ARankGivesUpOnlyItsOwnShare) {
+  StartDaemon();
+  const auto first = NewRank(Rank(0, 2));
+  first->Store(keys_);
+  Worker second(backend(), kSmallModel, 16);
+  ClientOptions options = second.kv().Options();
+  options.name_space = SchedulerOptions(2).name_space;
+  Rank(1, 2)(options);
+  RawClient raw(socket(), options);
+  Must(raw.Attach());
+  Must(raw.Store(raw.TransferOf(keys_, Range(0, 10))));
+
+  const Hit hit = first->client().Lookup(keys_).get();
+  ASSERT_EQ(hit.chunks, 10);
+  EXPECT_OK(raw.Release(hit.lease, /*this_rank_only=*/true));
+  EXPECT_THAT(raw.Release(hit.lease, /*this_rank_only=*/true), FailsWith(kNotFound, "lease"));
+  EXPECT_EQ(Holdings().pinned_objects(), 10);
+  ExpectExactLoad(*first, hit);
+}
+
 TEST_P(LayoutShards, MembersOfAnInstanceMustAgree) {
   StartDaemon();
   const auto first = NewRank(Rank(0, 2));

@@ -80,6 +80,23 @@ TEST_P(LayoutSlots, ABufferIsReadAfterTheOrderingPointAndThenFreed) {
   EXPECT_OK(worker.kv().Verify(keys_, slots));
 }
 
+TEST_P(LayoutSlots, TheClientTellsWhenItsBufferIsFree) {
+  StartDaemon();
+  Worker worker = NewWorker();
+  worker.Store(keys_);
+  Must(worker.kv().Poison());
+  const Ids slots = Shuffled(kSlots, 128, 1);
+  const SlotBuffer buffer = Must(worker.kv().Upload(slots));
+  FreezeDaemon();
+  const Operation load = worker.client().Load({.keys = keys_, .addresses = {buffer}});
+  EXPECT_FALSE(load.slot_buffers_free());
+  ThawDaemon();
+  ASSERT_TRUE(Eventually([&] { return load.slot_buffers_free(); }));
+  Must(worker.kv().Upload(Ids(128, INT64_MAX)));
+  EXPECT_OK(load.Wait().status);
+  EXPECT_OK(worker.kv().Verify(keys_, slots));
+}
+
 TEST_P(LayoutSlots, SlotsMayNotCutWhatALayerKeepsAsOne) {
   StartDaemon();
   const auto memory = Must(harness::WorkerMemory::Create(backend(), kExampleLayerBytes));
