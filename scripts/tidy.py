@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TIDY = "clang-tidy-16"
+CLANG_FLAGS = ["-Wthread-safety", "-Wno-unknown-warning-option"]
 ROOT = Path.cwd()
 BUILD = ROOT / "build"
 
@@ -31,20 +33,29 @@ def commands() -> dict[Path, list[str]]:
             entry["command"].partition(" -o ")[0].replace(" -Werror ", " ")
         )
         for entry in entries
-        if entry["file"].endswith(".cc")
+        if entry["file"].endswith((".cc", ".cxx"))
     }
 
 
-def command_for(source: Path) -> list[str] | None:
+@functools.cache
+def units() -> dict[Path, Path]:
+    """What the compiler is given for each source file: itself, or a batch that includes it."""
+    found = {unit: unit for unit in commands() if unit.suffix == ".cc"}
+    for unit in commands().keys() - found.keys():
+        found |= {Path(name): unit for name in re.findall(r'#include "(.*)"', unit.read_text())}
+    return found
+
+
+def command_for(unit: Path) -> list[str] | None:
     """A stand-in for CUDA code takes a neighbour's flags. CUDA code itself needs the Toolkit."""
-    if source in commands() or not source.name.startswith("no_"):
-        return commands().get(source)
-    return next(flags for file, flags in commands().items() if file.is_relative_to(source.parent))
+    if unit in commands() or not unit.name.startswith("no_"):
+        return commands().get(unit)
+    return next(commands()[other] for file, other in units().items() if unit.parent in file.parents)
 
 
 @functools.cache
 def digest_of(file: Path) -> bytes:
-    return hashlib.sha256(file.read_bytes()).digest()
+    return hashlib.sha256(file.read_bytes().replace(bytes(ROOT), b"")).digest()
 
 
 @functools.cache
@@ -62,15 +73,14 @@ def fingerprint(source: Path, command: list[str]) -> str:
     return digest.hexdigest()
 
 
-def check(cache: Path, name: str) -> bool:
-    source = ROOT / name
+def check(cache: Path, source: Path) -> bool:
     command = command_for(source)
     if command is None:
-        print(f"{name} is not in this build, so it was not checked")
+        print(f"{source.relative_to(ROOT)} is not in this build, so it was not checked")
         return True
     stamp = cache / fingerprint(source, command)
     if not stamp.exists():
-        result = run(TIDY, "--quiet", str(source), "--", *command[1:], "-Wthread-safety")
+        result = run(TIDY, "--quiet", str(source), "--", *command[1:], *CLANG_FLAGS)
         if result.returncode != 0:
             print(result.stdout or result.stderr, flush=True)
             return False
@@ -81,8 +91,9 @@ def check(cache: Path, name: str) -> bool:
 def main() -> int:
     cache = Path(sys.argv[1])
     cache.mkdir(parents=True, exist_ok=True)
+    sources = sorted({units().get(ROOT / name, ROOT / name) for name in sys.argv[2:]})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        passed = list(pool.map(functools.partial(check, cache), sys.argv[2:]))
+        passed = list(pool.map(functools.partial(check, cache), sources))
     return 0 if all(passed) else 1
 
 

@@ -12,7 +12,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-struct Arguments {
+struct KernelArguments {
   std::vector<int> tokens = {1, 16, 256, 1'000, 10'000, 100'000};
   std::string python = "python3";
   bool json = false;
@@ -28,7 +28,7 @@ constexpr std::array<std::pair<const char*, CacheCase>, 6> kCacheCases = {{
 }};
 
 // Microseconds for each size.
-absl::StatusOr<std::vector<double>> TimeTriton(const Arguments& arguments) {
+absl::StatusOr<std::vector<double>> TimeTriton(const KernelArguments& arguments) {
   std::vector<std::string> command = {"/usr/bin/env", arguments.python,
                                       harness::ProgramPath("../share/kvdepot/merge_triton.py")};
   for (const int tokens : arguments.tokens) command.push_back(std::to_string(tokens));
@@ -81,7 +81,7 @@ class Report {
   Json rows_ = Json::array();
 };
 
-absl::Status Run(const Arguments& arguments) {
+absl::Status Run(const KernelArguments& arguments) {
   const absl::StatusOr<std::string> device = harness::FindGpu();
   KVD_RETURN_IF_ERROR(Within("this benchmark needs a GPU", device.status()));
   const absl::StatusOr<std::vector<double>> triton = TimeTriton(arguments);
@@ -105,7 +105,7 @@ absl::Status Run(const Arguments& arguments) {
 }  // namespace
 
 Command AddKernels(CLI::App& parent) {
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<KernelArguments>();
   CLI::App* const app = parent.add_subcommand(
       "kernels", "Time the kernel library on a GPU, beside a copy and a baseline");
   app->option_defaults()->always_capture_default();

@@ -10,18 +10,21 @@ namespace {
 
 using kernels::Element;
 
-constexpr int64_t kHeads = 64;
-constexpr int64_t kDim = 128;
-constexpr int64_t kTokenBytes = kHeads * kDim * 2;
-constexpr int64_t kTokenSumBytes = kHeads * sizeof(float);
+constexpr int64_t kQueryHeads = 64;
+constexpr int64_t kHeadSize = 128;
+constexpr int64_t kTokenBytes = kQueryHeads * kHeadSize * 2;
+constexpr int64_t kTokenSumBytes = kQueryHeads * sizeof(float);
 
 // The two inputs and the output.
 using States = std::array<kernels::AttentionState, 3>;
 
 // `count` of the `tokens` tokens whose log-sum-exps start at `sums`.
 kernels::AttentionState StateAt(void* values, void* sums, int64_t count, int64_t tokens) {
-  return {{values, Element::kFloat16, {count, kHeads, kDim}, {kHeads * kDim, kDim, 1}},
-          {sums, Element::kFloat32, {kHeads, count}, {tokens, 1}}};
+  return {{values,
+           Element::kFloat16,
+           {count, kQueryHeads, kHeadSize},
+           {kQueryHeads * kHeadSize, kHeadSize, 1}},
+          {sums, Element::kFloat32, {kQueryHeads, count}, {tokens, 1}}};
 }
 
 absl::Status Merge(const States& states, kernels::Executor executor) {
@@ -37,7 +40,7 @@ absl::Status Check(Rig& rig, const States& on_gpu, int64_t first, int64_t count)
   States on_host;
   for (size_t i = 0; i < on_host.size(); ++i) {
     values[i].resize(count * kTokenBytes);
-    sums[i].resize(kHeads * tokens);
+    sums[i].resize(kQueryHeads * tokens);
     KVD_RETURN_IF_ERROR(rig.Copy(
         values[i].data(), static_cast<std::byte*>(on_gpu[i].values.data) + first * kTokenBytes,
         values[i].size()));

@@ -11,7 +11,7 @@
 namespace kvdepot::bench {
 namespace {
 
-struct Arguments {
+struct TransferArguments {
   TransferOptions options{.threads = std::clamp(std::thread::hardware_concurrency(), 1U, 4U)};
   std::string backend = "auto";
   bool json = false;
@@ -67,7 +67,7 @@ void PrintTable(const TransferOptions& options, const TransferResult& result) {
   }
 }
 
-absl::Status Run(Arguments& arguments) {
+absl::Status Run(TransferArguments& arguments) {
   TransferOptions& options = arguments.options;
   KVD_ASSIGN_OR_RETURN(options.backend, harness::ChooseBackend(arguments.backend));
   const absl::StatusOr<TransferResult> result = MeasureTransfers(options);
@@ -82,7 +82,7 @@ absl::Status Run(Arguments& arguments) {
 }  // namespace
 
 Command AddTransfer(CLI::App& parent) {
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<TransferArguments>();
   TransferOptions& options = arguments->options;
   CLI::App* const app = parent.add_subcommand(
       "transfer", "Time stores and loads through a private daemon, beside one contiguous copy");

@@ -7,7 +7,7 @@ namespace {
 
 using Tables = HybridWorker::Tables;
 
-constexpr uint64_t kObjectBytes = 16384;  // Of kSmallModel.
+constexpr uint64_t kGroupBytes = 16384;  // Of kSmallModel.
 
 // Leaves only blocks [first, end) of a table.
 void KeepOnly(Ids& table, size_t first, size_t end) {
@@ -67,7 +67,7 @@ TEST_P(LayoutHybrid, OnlyTheNeededChunksAreLeasedAndLoaded) {
   EXPECT_EQ(hit.chunks, 20);
   EXPECT_EQ(Holdings().pinned_objects(), 20 + 3 + 1);
   Tables tables = worker.Consecutive(30, 20);
-  EXPECT_EQ(worker.Load(keys, tables, hit.lease).bytes, 24 * kObjectBytes);
+  EXPECT_EQ(worker.Load(keys, tables, hit.lease).bytes, 24 * kGroupBytes);
   KeepOnly(tables[1], 17, 20);
   KeepOnly(tables[2], 19, 20);
   EXPECT_OK(worker.Verify(keys, tables));

@@ -9,10 +9,10 @@
 namespace kvdepot::test {
 namespace {
 
-constexpr size_t kBlocks = 8;
+constexpr size_t kStubBlocks = 8;
 constexpr size_t kBlockBytes = 16 * 128 * 2;
 
-v1::AttachRequest Describe(void* memory) {
+v1::AttachRequest AttachRequestFor(void* memory) {
   cudaIpcMemHandle_t handle{};
   EXPECT_EQ(cudaIpcGetMemHandle(&handle, memory), cudaSuccess);
 
@@ -28,9 +28,10 @@ v1::AttachRequest Describe(void* memory) {
   layer.mutable_dtype()->set_name("bfloat16");
   layer.mutable_dtype()->set_bytes(2);
   v1::Tensor& tensor = *layer.add_tensors();
-  for (const auto& [role, size, stride] : {std::tuple(v1::Axis::ROLE_PAGE, kBlocks, kBlockBytes),
-                                           {v1::Axis::ROLE_SLOT, 16, 256},
-                                           {v1::Axis::ROLE_CHANNEL, 128, 2}}) {
+  for (const auto& [role, size, stride] :
+       {std::tuple(v1::Axis::ROLE_PAGE, kStubBlocks, kBlockBytes),
+        {v1::Axis::ROLE_SLOT, 16, 256},
+        {v1::Axis::ROLE_CHANNEL, 128, 2}}) {
     v1::Axis& axis = *tensor.add_axes();
     axis.set_role(role);
     axis.set_size(size);
@@ -51,15 +52,15 @@ ON_A_GPU(ClientStubAlone);
 
 TEST_P(ClientStubAlone, MakesARoundTrip) {
   StartDaemon();
-  const auto memory = Must(harness::AllocateOnGpu(kBlocks * kBlockBytes));
-  std::vector<std::byte> expected(kBlocks * kBlockBytes);
+  const auto memory = Must(harness::AllocateOnGpu(kStubBlocks * kBlockBytes));
+  std::vector<std::byte> expected(kStubBlocks * kBlockBytes);
   harness::FillWithNoise(expected, 1);
   Must(memory->Write(0, expected));
 
   const auto stub = v1::Cache::NewStub(
       grpc::CreateChannel("unix:" + socket(), grpc::InsecureChannelCredentials()));
   std::array<grpc::ClientContext, 5> contexts;
-  const auto stream = stub->Attach(&contexts[0], Describe(memory->bytes().data()));
+  const auto stream = stub->Attach(&contexts[0], AttachRequestFor(memory->bytes().data()));
   v1::AttachResponse attached;
   ASSERT_TRUE(stream->Read(&attached)) << stream->Finish().error_message();
   const std::string keys = std::string(16, 'a') + std::string(16, 'b');
