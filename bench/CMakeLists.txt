@@ -8,7 +8,7 @@ kvdepot_library(bench
 add_executable(kvdepot-bench main.cc)
 target_link_libraries(kvdepot-bench PRIVATE kvdepot_bench kvdepot_warnings)
 add_dependencies(kvdepot-bench kvdepotd)
-install(TARGETS kvdepot-bench)
+install(TARGETS kvdepot-bench COMPONENT bench)
 
 configure_file(kernels/merge_triton.py ${PROJECT_BINARY_DIR}/share/kvdepot/merge_triton.py COPYONLY)
-install(FILES kernels/merge_triton.py DESTINATION share/kvdepot)
+install(FILES kernels/merge_triton.py DESTINATION share/kvdepot COMPONENT bench)

@@ -5,7 +5,8 @@ kvdepot_library(client
   CUDA_SOURCES cpp/gpu_export.cc
   NO_CUDA_SOURCES cpp/no_gpu_export.cc
   LINKS kvdepot_common kvdepot_proto absl::flat_hash_set absl::leak_check)
-target_include_directories(kvdepot_client PUBLIC cpp/include)
+target_include_directories(kvdepot_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp/include>)
 add_library(kvdepot::client ALIAS kvdepot_client)
 
 # Pretend workers and private daemons, for the demo, the benchmarks and the tests.
@@ -16,8 +17,13 @@ kvdepot_library(harness
   NO_CUDA_SOURCES harness/no_gpu_memory.cc
   LINKS kvdepot_client)
 
-add_executable(kvdepot cli/demo.cc cli/demo_worker.cc cli/json.cc cli/main.cc cli/status.cc)
+add_executable(kvdepot
+  cli/common_options.cc cli/config.cc cli/controls.cc cli/demo.cc cli/demo_worker.cc cli/doctor.cc
+  cli/lists.cc cli/main.cc cli/offline_report.cc cli/output.cc cli/progress.cc cli/status.cc
+  cli/sweeps.cc cli/top.cc)
+# It waits for people and for the daemon, and its libraries' templates are slow to optimise.
+target_compile_options(kvdepot PRIVATE -O0)
 target_link_libraries(kvdepot
   PRIVATE kvdepot_harness kvdepot_warnings CLI11::CLI11 nlohmann_json::nlohmann_json)
 add_dependencies(kvdepot kvdepotd)
-install(TARGETS kvdepot)
+install(TARGETS kvdepot COMPONENT programs)

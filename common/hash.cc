@@ -1,5 +1,7 @@
 #include "common/hash.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/escaping.h>
 #include <openssl/evp.h>
 #include <openssl/rand.h>
 
@@ -49,6 +51,17 @@ Key Hasher::Finish() {
 Key RandomKey() {
   Key key{};
   Require(RAND_bytes(key.data(), sizeof key));
+  return key;
+}
+
+std::string HexOf(const Key& key) { return absl::BytesToHexString(std::string(BytesOf(key))); }
+
+std::optional<Key> KeyFromHex(const std::string& hex) {
+  Key key{};
+  if (hex.size() != 2 * key.size() || !std::ranges::all_of(hex, absl::ascii_isxdigit)) {
+    return std::nullopt;
+  }
+  std::ranges::copy(absl::HexStringToBytes(hex), key.begin());
   return key;
 }
 

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "kvdepot/key.h"
@@ -37,5 +39,9 @@ inline std::string_view BytesOf(std::span<const Key> keys) {
   return {reinterpret_cast<const char*>(keys.data()), keys.size_bytes()};
 }
 inline std::string_view BytesOf(const Key& key) { return BytesOf(std::span(&key, 1)); }
+
+// A key as 32 hexadecimal digits, and back.
+std::string HexOf(const Key& key);
+std::optional<Key> KeyFromHex(const std::string& hex);
 
 }  // namespace kvdepot

@@ -17,6 +17,7 @@ namespace kvdepot {
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;  // Bad arguments or settings.
 inline constexpr int kExitNoDaemon = 3;
+inline constexpr int kExitNotAllowed = 4;
 
 // Returns an exit code if the program should go no further.
 inline std::optional<int> ParseArguments(CLI::App& app, int argc, char** argv) {
@@ -47,7 +48,10 @@ inline int RunCommand(CLI::App& app, std::span<const Command> commands, int argc
   if (const std::optional<int> code = ParseArguments(app, argc, argv)) return *code;
   const absl::Status status =
       std::ranges::find_if(commands, &CLI::App::parsed, &Command::app)->run();
-  return Report(app, status, absl::IsUnavailable(status) ? kExitNoDaemon : kExitFailure);
+  if (absl::IsInvalidArgument(status)) return Report(app, status, kExitUsage);
+  if (absl::IsUnavailable(status)) return Report(app, status, kExitNoDaemon);
+  const bool refused = absl::IsPermissionDenied(status) || absl::IsUnauthenticated(status);
+  return Report(app, status, refused ? kExitNotAllowed : kExitFailure);
 }
 
 inline int RunProgram(int (*body)(int, char**), int argc, char** argv) noexcept {

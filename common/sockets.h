@@ -21,8 +21,9 @@ std::string DefaultSocketPath();
 // if `socket` is the default and its folder is not this user's alone.
 absl::Status CheckSocketFolder(const std::string& socket);
 
-// The descriptor socket lies beside the gRPC one.
+// The descriptor socket and the operators' socket lie beside the workers'.
 inline std::string DescriptorSocketPath(const std::string& socket) { return socket + ".fd"; }
+inline std::string AdminSocketPath(const std::string& socket) { return socket + ".admin"; }
 
 // The socket as gRPC names it.
 std::string GrpcTarget(const std::string& socket);

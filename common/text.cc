@@ -31,6 +31,11 @@ std::string Quote(std::string_view text) {
   return fmt::format("{:?}{}", text.substr(0, kLongest), text.size() > kLongest ? "..." : "");
 }
 
+std::string Printable(std::string_view text) {
+  std::string quoted = Quote(text);
+  return quoted == fmt::format("\"{}\"", text) ? std::string(text) : quoted;
+}
+
 std::string FormatBytes(uint64_t bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto value = static_cast<double>(bytes);

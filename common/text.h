@@ -14,6 +14,9 @@ namespace kvdepot {
 // Puts someone else's text in quotes, shortened, with whatever a terminal might obey escaped.
 std::string Quote(std::string_view text);
 
+// The same, but text that is plain and short stays as it is.
+std::string Printable(std::string_view text);
+
 // "1.5 GiB".
 std::string FormatBytes(uint64_t bytes);
 

@@ -1,7 +1,10 @@
-# Every setting of kvdepotd, with its default. Use it with `kvdepotd --config FILE`.
+# Every setting of kvdepotd, with its default. Use it with `kvdepotd --config FILE`, and check it with
+# `kvdepot config check FILE`. A flag overrides the file: --host-pool-size for host_pool.size.
+#
 # Sizes: 64GiB, 64Gi and 64g are powers of 1024; 64GB is powers of 1000. Durations: 250ms, 30s, 5m.
+# A relative path starts in this file's folder. In place of each KEY_file, KEY may give the secret.
 
-# Where to listen; --socket overrides it. The default has the daemon's user id in it.
+# Where workers find the daemon. The default has the daemon's user id in it.
 # socket: /tmp/kvdepot-1000/kvdepot.sock
 
 host_pool:
@@ -9,6 +12,8 @@ host_pool:
   size: 4GiB
   # How much is touched and pinned at a time. Pinning holds up other users of the GPU driver.
   segment_size: 256MiB
+  # Bounds the index's memory. The default is one for each 16KiB of the pool, and at least 65536.
+  # max_objects: 262144
 
 gpu_pool:
   # Staging memory on each GPU in use. On a nearly full GPU the daemon takes less, down to 8MiB.
@@ -27,3 +32,41 @@ transfer:
   # Threads that copy for workers without a GPU, in each direction. The default is one for each
   # core, up to 4.
   # cpu_threads: 4
+
+# Without these, only the daemon's own user can use it. See shared-machine.yaml.
+access:
+  # A group, by name or number, whose users may attach workers.
+  # group: inference
+  # A group whose users may use the admin socket.
+  # admin_group: operators
+  # Admin calls that change anything then need this token, also on the admin socket.
+  # admin_token_file: admin.token
+
+# If any are listed, no other tenant can attach.
+tenants:
+  # chat:
+  #   # Its share of the host pool. Beyond it, the tenant evicts its own objects.
+  #   quota: 1GiB
+  #   # A worker must run as one of these users, or give the token. With neither, any worker may.
+  #   users: [1001]
+  #   token_file: chat.token
+
+# Nothing listens on TCP unless it is set here. See monitored.yaml.
+tcp:
+  # Prometheus metrics at /metrics, and probes at /livez and /readyz.
+  # metrics: 127.0.0.1:7471
+  # Admin calls and the stream of events. To change anything they need access.admin_token.
+  # admin: 127.0.0.1:7470
+  # TLS, in PEM. Beyond loopback it is required, and so is one of the two after it.
+  # certificate: tls.crt
+  # key: tls.key
+  # Callers must give this bearer token.
+  # token_file: tcp.token
+  # Callers must have a certificate that this authority has signed.
+  # client_ca: ca.crt
+
+log:
+  # debug, info, warning or error. `kvdepot log-level` changes it in a running daemon.
+  level: info
+  # text, or json for one object a line.
+  format: text

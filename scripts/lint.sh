@@ -20,7 +20,8 @@ check_dependencies() {
   may_include server/transfer "$kernels|server/(layout|memory)"
   may_include server/depot 'server/(cache|layout|memory|transfer)'
   may_include server/config server/depot/options
-  may_include server/service "$wire|server/depot"
+  may_include server/doctor 'server/(config|transfer)'
+  may_include server/service "$wire|server/(config|depot|doctor)"
   may_include client "$wire|kvdepot/(client|keys|operation|shared_memory)\.h"
 }
 

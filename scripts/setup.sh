@@ -1,9 +1,10 @@
 # Installs what is missing, on Debian 12 or Ubuntu 24.04. Sourced by ./run.
 
 build_packages=(
-  ca-certificates ccache cmake g++ ninja-build pkg-config
+  ca-certificates ccache cmake curl g++ ninja-build openssl pkg-config
   libabsl-dev libcli11-dev libfmt-dev libgmock-dev libgrpc++-dev libgtest-dev libnuma-dev
   libprotobuf-dev libspdlog-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev
+  libcpp-httplib-dev prometheus-cpp-dev
   grpc-proto protobuf-compiler protobuf-compiler-grpc
 )
 lint_packages=(clang-format-16 clang-tidy-16 git shellcheck)
@@ -33,6 +34,22 @@ install_build_tools() { install_packages "${build_packages[@]}"; }
 install_lint_tools() {
   install_packages "${lint_packages[@]}"
   install_python_tools lint ruff==0.14.10 mypy==1.19.1
+}
+
+# What checks the files in deploy/. Puts it on the path.
+install_deploy_tools() {
+  install_packages iproute2 systemd
+  install_python_tools deploy kubernetes-validate==1.37.0 pytest==9.2.0
+  if [[ ! -x $cache_dir/prometheus/usr/bin/promtool ]] && command -v apt-get >/dev/null; then
+    # Only unpacked: to install it would start a service.
+    mkdir -p "$cache_dir/prometheus"
+    (cd "$cache_dir/prometheus" && apt-get download -qq prometheus && dpkg -x ./*.deb . && rm ./*.deb)
+  fi
+  # Debian has no helm. Without it or micromamba, the chart's tests are skipped.
+  if [[ ! -x $cache_dir/helm/bin/helm ]] && ! command -v helm >/dev/null && command -v micromamba >/dev/null; then
+    micromamba create -q -y -p "$cache_dir/helm" -c conda-forge kubernetes-helm >/dev/null
+  fi
+  PATH=$cache_dir/deploy/bin:$cache_dir/prometheus/usr/bin:$cache_dir/helm/bin:$PATH
 }
 
 # install_python_tools NAME REQUIREMENT...: into the virtual environment $cache_dir/NAME.

@@ -3,14 +3,16 @@ kvdepot_library(layout
   LINKS kvdepot_kernels absl::flat_hash_set)
 
 kvdepot_library(memory
-  SOURCES memory/allocator.cc memory/free_list.cc memory/host_pool.cc memory/region.cc
+  SOURCES memory/allocator.cc memory/budget.cc memory/free_list.cc memory/host_pool.cc
+          memory/region.cc
   CUDA_SOURCES memory/gpu.cc memory/gpu_importer.cc
   LINKS kvdepot_common absl::btree absl::inlined_vector PkgConfig::numa spdlog::spdlog
         ${CMAKE_DL_LIBS})
 
 kvdepot_library(cache
-  SOURCES cache/cache.cc cache/index.cc cache/lease_table.cc cache/prefix_match.cc cache/writer.cc
-  LINKS kvdepot_memory absl::flat_hash_set)
+  SOURCES cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/index.cc
+          cache/lease_table.cc cache/prefix_match.cc cache/sweep.cc cache/writer.cc
+  LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set)
 
 kvdepot_library(transfer
   SOURCES transfer/host_device.cc transfer/queue.cc
@@ -19,23 +21,31 @@ kvdepot_library(transfer
   LINKS kvdepot_kernels kvdepot_layout kvdepot_memory)
 
 kvdepot_library(depot
-  SOURCES depot/depot.cc depot/devices.cc depot/load.cc depot/operation.cc depot/registry.cc
-          depot/store.cc depot/waiting_room.cc
-  LINKS kvdepot_cache kvdepot_transfer absl::flat_hash_map)
+  SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc depot/operation.cc
+          depot/registry.cc depot/store.cc depot/waiting_room.cc
+  LINKS kvdepot_cache kvdepot_transfer PkgConfig::prometheus)
 
 kvdepot_library(config
-  SOURCES config/keys.cc config/settings.cc
+  SOURCES config/keys.cc config/setting.cc config/settings.cc config/tcp_checks.cc
+          config/yaml_reader.cc
   LINKS kvdepot_depot PkgConfig::yaml)
 
+kvdepot_library(doctor SOURCES doctor/checks.cc LINKS kvdepot_config)
+
 kvdepot_library(service
-  SOURCES service/admin_service.cc service/attach_call.cc service/attach_messages.cc
-          service/cache_service.cc service/descriptor_socket.cc service/early_starter.cc
-          service/health_service.cc service/messages.cc service/server.cc service/socket_files.cc
-  LINKS kvdepot_depot kvdepot_health_proto kvdepot_proto gRPC::grpc++_reflection)
+  SOURCES service/access.cc service/admin_service.cc service/admin_streams.cc service/attach_call.cc
+          service/attach_messages.cc service/cache_service.cc service/descriptor_socket.cc
+          service/early_starter.cc service/health_service.cc service/http_server.cc
+          service/logging.cc service/messages.cc service/metrics.cc service/reports.cc
+          service/server.cc service/socket_files.cc
+  LINKS kvdepot_doctor kvdepot_health_proto kvdepot_proto gRPC::grpc++_reflection
+        nlohmann_json::nlohmann_json PkgConfig::httplib)
 
 add_executable(kvdepotd main.cc)
-target_link_libraries(kvdepotd PRIVATE kvdepot_config kvdepot_service kvdepot_warnings CLI11::CLI11)
-install(TARGETS kvdepotd)
+target_link_libraries(kvdepotd PRIVATE kvdepot_service kvdepot_warnings CLI11::CLI11)
+install(TARGETS kvdepotd COMPONENT programs)
 
-configure_file(../config/kvdepot.yaml ${PROJECT_BINARY_DIR}/share/kvdepot/kvdepot.yaml COPYONLY)
-install(FILES ../config/kvdepot.yaml DESTINATION share/kvdepot)
+foreach(example kvdepot monitored shared-machine)
+  configure_file(../config/${example}.yaml ${PROJECT_BINARY_DIR}/share/kvdepot/${example}.yaml COPYONLY)
+  install(FILES ../config/${example}.yaml DESTINATION share/kvdepot COMPONENT programs)
+endforeach()

@@ -1,6 +1,5 @@
 // kvdepotd: reads its settings, serves, and stops cleanly on a signal.
 
-#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -12,6 +11,8 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/config/keys.h"
+#include "server/service/logging.h"
+#include "server/service/reports.h"
 #include "server/service/server.h"
 #include "server/service/socket_files.h"
 
@@ -33,20 +34,21 @@ sigset_t PrepareProcess() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  spdlog::set_default_logger(spdlog::stderr_color_mt("kvdepotd"));
-  spdlog::set_pattern("%Y-%m-%d %T.%e %^%l%$ %v");
   return stop_signals;
 }
 
 absl::Status Serve(const config::Settings& settings) {
   const sigset_t stop_signals = PrepareProcess();
-  KVD_ASSIGN_OR_RETURN(const auto files, service::SocketFiles::Claim(settings.socket));
+  service::StartLogging(settings.log_level, settings.log_format);
+  KVD_ASSIGN_OR_RETURN(const auto files,
+                       service::SocketFiles::Claim(settings.socket, settings.access));
   KVD_ASSIGN_OR_RETURN(const auto depot, depot::Depot::Create(settings.depot));
-  KVD_ASSIGN_OR_RETURN(const auto server, service::Server::Start(settings.socket, *depot));
+  for (const auto& [name, tenant] : settings.tenants)
+    depot->cache().SetQuota(name, tenant.quota_bytes);
+  KVD_ASSIGN_OR_RETURN(const auto server, service::Server::Start(settings, *depot));
   spdlog::info("kvdepotd {} is serving at {}, with a host pool of {} and {} on each GPU in use",
                KVDEPOT_VERSION, Quote(settings.socket), FormatBytes(settings.depot.host_pool_bytes),
                FormatBytes(settings.depot.transfer.gpu_pool_bytes));
-  KVD_RETURN_IF_ERROR(Within("gpu_pool.reserve", depot->devices().Reserve(settings.reserved_gpus)));
 
   int signal = 0;
   sigwait(&stop_signals, &signal);
@@ -54,36 +56,53 @@ absl::Status Serve(const config::Settings& settings) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<config::Settings> SettingsOf(const std::optional<std::string>& file,
-                                            const std::optional<std::string>& socket) {
-  config::Settings settings;
-  if (file) {
-    KVD_ASSIGN_OR_RETURN(settings, config::ReadSettings(*file));
+// `kvdepot` runs this where there is no daemon to ask, and so shares our code without linking it.
+int PrintReport(const std::string& name, const config::Settings& settings) {
+  std::cout << (name == "settings" ? service::ReportSettings(settings).SerializeAsString()
+                                   : service::ReportDiagnosis(settings).SerializeAsString());
+  const absl::Status fits = memory::CheckFits(settings.depot.budget(), memory::FindHostLimit());
+  if (!fits.ok()) std::cerr << "on this machine, " << fits.message() << '\n';
+  return 0;
+}
+
+void AddSettingFlags(CLI::App& app, config::Overrides& overrides) {
+  config::Settings defaults;
+  for (const config::Setting& setting : config::KeysOf(defaults)) {
+    if (setting.form == config::Setting::Form::kSecret) continue;
+    app.add_option_function<std::string>(
+           config::FlagOf(setting.key),
+           [&overrides, key = setting.key](const std::string& value) { overrides[key] = value; },
+           setting.help)
+        ->type_name("")
+        ->default_str(setting.show())
+        ->take_last()
+        ->group("Settings, which override the file");
   }
-  if (socket) {
-    KVD_RETURN_IF_ERROR(
-        Within("--socket", config::SettingKeys().at("socket").apply(*socket, settings)));
-  }
-  return settings;
 }
 
 int Main(int argc, char** argv) {
-  const config::Settings defaults;
   CLI::App app("Keeps the KV cache of the inference workers on this machine.", "kvdepotd");
   std::optional<std::string> file;
-  std::optional<std::string> socket;
+  std::optional<std::string> report;
+  config::Overrides overrides;
   app.add_option("--config", file, "A YAML file of settings")->type_name("FILE");
-  app.add_option("--socket", socket, "Where to listen (default " + defaults.socket + ")")
-      ->type_name("PATH");
+  app.add_option("--report", report)->check(CLI::IsMember({"settings", "diagnosis"}))->group("");
   app.set_version_flag("--version", KVDEPOT_VERSION);
-  app.footer(fmt::format("By default it takes {} of host memory, and {} on each GPU in use.",
-                         FormatBytes(defaults.depot.host_pool_bytes),
-                         FormatBytes(defaults.depot.transfer.gpu_pool_bytes)));
+  AddSettingFlags(app, overrides);
+  app.get_formatter()->column_width(36);
+  app.footer(
+      "Examples:\n"
+      "  kvdepotd --host-pool-size 64GiB\n"
+      "  kvdepotd --config /etc/kvdepot/kvdepot.yaml --log-level debug\n\n"
+      "Exit codes: 0 stopped by SIGTERM or SIGINT, 1 failed, 2 bad arguments or settings.");
   if (const std::optional<int> code = ParseArguments(app, argc, argv)) return *code;
 
-  const absl::StatusOr<config::Settings> settings = SettingsOf(file, socket);
+  const absl::StatusOr<config::Settings> settings = config::ReadSettings(file, overrides);
   if (!settings.ok()) return Report(app, settings.status(), kExitUsage);
-  return Report(app, Serve(*settings));
+  if (report) return PrintReport(*report, *settings);
+  const absl::Status status = Serve(*settings);
+  if (!status.ok()) spdlog::error("{}", MessageOf(status));
+  return status.ok() ? 0 : kExitFailure;
 }
 
 }  // namespace

@@ -1,8 +1,11 @@
 # One program holds all tests, so that dist/ can carry them to a GPU machine.
 add_executable(kvdepot-tests
   main.cc
+  daemon/access_test.cc
   daemon/bad_input_test.cc
   daemon/cli_test.cc
+  daemon/commands_test.cc
+  daemon/container_test.cc
   daemon/grouping_test.cc
   daemon/hybrid_test.cc
   daemon/interrupted_transfer_test.cc
@@ -10,6 +13,7 @@ add_executable(kvdepot-tests
   daemon/lifecycle_test.cc
   daemon/liveness_test.cc
   daemon/mailbox_test.cc
+  daemon/monitoring_test.cc
   daemon/round_trip_test.cc
   daemon/shards_test.cc
   daemon/sharing_test.cc
@@ -20,6 +24,7 @@ add_executable(kvdepot-tests
   support/child_worker.cc
   support/hybrid_worker.cc
   support/daemon_test.cc
+  support/programs.cc
   support/raw_client.cc
   support/reference_layouts.cc
   unit/cache_test.cc
@@ -35,7 +40,7 @@ target_link_libraries(kvdepot-tests
 # Tests spend their time in other processes and in the libraries, and compile much faster this way.
 target_compile_options(kvdepot-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd round_trip)
-install(TARGETS kvdepot-tests)
+install(TARGETS kvdepot-tests COMPONENT tests EXCLUDE_FROM_ALL)
 
 # A suite's name starts with its area, which is its CTest label.
 include(GoogleTest)
@@ -50,3 +55,13 @@ foreach(area Cli Client Faults Kernels Layout Tiers)
 endforeach()
 gtest_discover_tests(kvdepot-tests TEST_FILTER "FaultsGpuMemory*" NO_PRETTY_VALUES
   DISCOVERY_TIMEOUT 60 PROPERTIES LABELS faults TIMEOUT 300 RUN_SERIAL ON)
+
+# `./run test` puts pytest, promtool and helm on the path.
+foreach(area docs monitoring packaging)
+  add_test(NAME Deploy.${area}
+    COMMAND env pytest test_${area}.py
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/deploy)
+  set_tests_properties(Deploy.${area} PROPERTIES LABELS deploy TIMEOUT 900
+    ENVIRONMENT "KVDEPOT_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1"
+    SKIP_REGULAR_EXPRESSION "\n([0-9]+ passed, )?[0-9]+ skipped")
+endforeach()

@@ -11,7 +11,7 @@
 namespace kvdepot::cli {
 namespace {
 
-struct Arguments {
+struct DemoArguments {
   std::string backend = "auto";
   uint32_t tokens = 8192;
 };
@@ -43,7 +43,7 @@ absl::StatusOr<Leg> RunWorker(const std::string& role, harness::Backend backend,
   return Leg{result.at("tokens"), result.at("bytes"), result.at("seconds")};
 }
 
-absl::Status Run(const Arguments& arguments, bool json) {
+absl::Status Run(const DemoArguments& arguments, bool json) {
   const auto say = [json](const std::string& line) {
     if (!json) std::cout << line << std::endl;
   };
@@ -84,18 +84,19 @@ absl::Status Run(const Arguments& arguments, bool json) {
 
 }  // namespace
 
-Command AddDemo(CLI::App& parent, const Common& common) {
-  const auto arguments = std::make_shared<Arguments>();
-  CLI::App* const app = parent.add_subcommand(
-      "demo",
-      "Store a prompt's KV in one process and load it in another, through a private daemon");
-  app->add_option("--backend", arguments->backend, "Where the workers keep their KV")
+void AddDemo(Menu& menu) {
+  const auto arguments = std::make_shared<DemoArguments>();
+  CLI::App& app = menu.Add(
+      {"demo",
+       "Store a prompt's KV in one process and load it in another, through a private daemon",
+       {"demo", "demo --backend cpu --tokens 1024"}},
+      [arguments](const CommonOptions& common) { return Run(*arguments, common.json); });
+  app.add_option("--backend", arguments->backend, "Where the workers keep their KV")
       ->check(CLI::IsMember({"auto", "cuda", "cpu"}))
       ->capture_default_str();
-  app->add_option("--tokens", arguments->tokens, "The prompt's length; each token takes 128 KiB")
+  app.add_option("--tokens", arguments->tokens, "The prompt's length; each token takes 128 KiB")
       ->check(CLI::Range(16, 131072))
       ->capture_default_str();
-  return {app, [arguments, &common] { return Run(*arguments, common.json); }};
 }
 
 }  // namespace kvdepot::cli

@@ -13,7 +13,7 @@ namespace {
 
 constexpr harness::ModelShape kShape;
 
-struct Arguments {
+struct WorkerArguments {
   std::string role;
   std::string backend;
   uint32_t tokens = 0;
@@ -50,7 +50,7 @@ absl::StatusOr<nlohmann::json> Load(harness::PagedWorker& worker, Client& client
                         {"seconds", seconds}};
 }
 
-absl::Status Run(const Arguments& arguments, const std::string& socket) {
+absl::Status Run(const WorkerArguments& arguments, const std::string& socket) {
   const size_t chunks = arguments.tokens / kShape.block_tokens;
   const size_t pool_blocks = chunks + chunks / 8 + 1;
   KVD_ASSIGN_OR_RETURN(const harness::Backend backend, harness::ChooseBackend(arguments.backend));
@@ -69,13 +69,15 @@ absl::Status Run(const Arguments& arguments, const std::string& socket) {
 
 }  // namespace
 
-Command AddDemoWorker(CLI::App& parent, const Common& common) {
-  const auto arguments = std::make_shared<Arguments>();
-  CLI::App* const app = parent.add_subcommand("demo-worker")->group("");
-  app->add_option("role", arguments->role)->required();
-  app->add_option("backend", arguments->backend)->required();
-  app->add_option("tokens", arguments->tokens)->required();
-  return {app, [arguments, &common] { return Run(*arguments, common.socket); }};
+void AddDemoWorker(Menu& menu) {
+  const auto arguments = std::make_shared<WorkerArguments>();
+  CLI::App& app = menu.Add({"demo-worker"}, [arguments](const CommonOptions& common) {
+    return Run(*arguments, common.Socket());
+  });
+  app.group("");
+  app.add_option("role", arguments->role)->required();
+  app.add_option("backend", arguments->backend)->required();
+  app.add_option("tokens", arguments->tokens)->required();
 }
 
 }  // namespace kvdepot::cli

@@ -1,34 +1,55 @@
-#include "client/cli/json.h"
+#include "client/cli/output.h"
 
-#include <google/protobuf/reflection.h>
+#include <absl/strings/escaping.h>
+#include <fmt/format.h>
 
 namespace kvdepot::cli {
 namespace {
 
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
-using Json = nlohmann::ordered_json;
+
+// Columns on a terminal, as fmt counts them when it pads.
+size_t WidthOf(const std::string& text) {
+  return 2 * text.size() - fmt::formatted_size("{:{}}", text, text.size());
+}
 
 // NOLINTBEGIN(misc-no-recursion): as deep as the schema, which has no cycle.
 
-// Covers the kinds of field that admin.proto has.
+// These two cover the kinds of field that admin.proto has.
 Json ValueOf(const Message& message, const FieldDescriptor& field) {
   const google::protobuf::Reflection& fields = *message.GetReflection();
-  if (field.is_repeated()) {
-    Json list = Json::array();
-    for (const Message& item : fields.GetRepeatedFieldRef<Message>(message, &field)) {
-      list.push_back(ToJson(item));
-    }
-    return list;
-  }
-  switch (field.cpp_type()) {
-    case FieldDescriptor::CPPTYPE_MESSAGE:
+  if (field.has_optional_keyword() && !fields.HasField(message, &field)) return nullptr;
+  switch (field.type()) {
+    case FieldDescriptor::TYPE_MESSAGE:
       return ToJson(fields.GetMessage(message, &field));
-    case FieldDescriptor::CPPTYPE_STRING:
+    case FieldDescriptor::TYPE_STRING:
       return fields.GetString(message, &field);
+    case FieldDescriptor::TYPE_BYTES:
+      return absl::BytesToHexString(fields.GetString(message, &field));
+    case FieldDescriptor::TYPE_ENUM:
+      return fields.GetEnum(message, &field)->name();
+    case FieldDescriptor::TYPE_UINT32:
+      return fields.GetUInt32(message, &field);
     default:
       return fields.GetUInt64(message, &field);
   }
+}
+
+Json ItemsOf(const Message& message, const FieldDescriptor& field) {
+  const google::protobuf::Reflection& fields = *message.GetReflection();
+  Json items = field.is_map() ? Json::object() : Json::array();
+  for (int i = 0; i < fields.FieldSize(message, &field); ++i) {
+    Json item = field.type() == FieldDescriptor::TYPE_STRING
+                    ? Json(fields.GetRepeatedString(message, &field, i))
+                    : ToJson(fields.GetRepeatedMessage(message, &field, i));
+    if (field.is_map()) {
+      items[item["key"].get<std::string>()] = item["value"];
+    } else {
+      items.push_back(std::move(item));
+    }
+  }
+  return items;
 }
 
 }  // namespace
@@ -37,11 +58,65 @@ Json ToJson(const Message& message) {
   Json object = Json::object();
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const FieldDescriptor& field = *message.GetDescriptor()->field(i);
-    object[field.name()] = ValueOf(message, field);
+    object[field.name()] = field.is_repeated() ? ItemsOf(message, field) : ValueOf(message, field);
   }
   return object;
 }
 
 // NOLINTEND(misc-no-recursion)
+
+void PrintJson(const Json& value, bool one_line) {
+  fmt::print("{}\n", value.dump(one_line ? -1 : 2, ' ', true, Json::error_handler_t::replace));
+}
+
+void PrintResult(bool json, const Json& value, const std::string& sentence) {
+  json ? PrintJson(value) : fmt::print("{}\n", sentence);
+}
+
+Table::Table(std::vector<std::string> headings) {
+  for (std::string& heading : headings) {
+    right_.push_back(heading.starts_with('>'));
+    if (right_.back()) heading.erase(0, 1);
+  }
+  Add(std::move(headings));
+}
+
+std::string Table::Render() const {
+  std::vector<size_t> widths(right_.size());
+  for (const std::vector<std::string>& row : rows_) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], WidthOf(row[i]));
+  }
+  std::string text;
+  for (const std::vector<std::string>& row : rows_) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - WidthOf(row[i]), ' ');
+      text += (right_[i] ? padding + row[i] : row[i] + padding) + "  ";
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  text.pop_back();
+  return text;
+}
+
+std::string Percent(uint64_t part, uint64_t whole) {
+  if (whole == 0) return "-";
+  return fmt::format("{:.1f}%", 100.0 * static_cast<double>(part) / static_cast<double>(whole));
+}
+
+std::string Number(uint64_t number) { return fmt::format("{}", fmt::group_digits(number)); }
+
+std::string Counted(uint64_t count, const std::string& noun) {
+  return fmt::format("{} {}{}", Number(count), noun, count == 1 ? "" : "s");
+}
+
+std::string Age(uint64_t seconds) {
+  const uint64_t minutes = seconds / 60;
+  const uint64_t hours = minutes / 60;
+  if (hours >= 24) return fmt::format("{}d{:02}h", hours / 24, hours % 24);
+  if (hours > 0) return fmt::format("{}h{:02}m", hours, minutes % 60);
+  if (minutes > 0) return fmt::format("{}m{:02}s", minutes, seconds % 60);
+  return fmt::format("{}s", seconds);
+}
 
 }  // namespace kvdepot::cli

@@ -1,32 +1,32 @@
-// kvdepot status: what the daemon holds, and what it has done.
+// kvdepot status, health and version: what the daemon holds, and what it has done.
 
 #include "common/status.h"
 
-#include <absl/time/time.h>
+#include <absl/time/clock.h>
 
 #include "client/cli/commands.h"
-#include "client/cli/json.h"
-#include "client/cpp/admin.h"
+#include "client/cli/output.h"
 #include "common/text.h"
 
 namespace kvdepot::cli {
 namespace {
 
+using client::Admin;
+
 void PrintRow(std::string_view label, const std::string& text) {
   fmt::print("{:<11}{}\n", label, text);
 }
 
-std::string Percent(uint64_t part, uint64_t whole) {
-  return fmt::format(
-      "{:.1f}%", whole == 0 ? 0 : 100.0 * static_cast<double>(part) / static_cast<double>(whole));
+std::string Fill(uint64_t used, uint64_t capacity) {
+  return fmt::format("{} of {} used ({})", FormatBytes(used), FormatBytes(capacity),
+                     Percent(used, capacity));
 }
 
 void PrintPools(const v1::GetStatusResponse& status) {
   const v1::HostPoolStatus& pool = status.host_pool();
-  PrintRow("host pool", fmt::format("{} of {} used ({}), {} pinned", FormatBytes(pool.used_bytes()),
-                                    FormatBytes(pool.capacity_bytes()),
-                                    Percent(pool.used_bytes(), pool.capacity_bytes()),
-                                    FormatBytes(pool.pinned_bytes())));
+  PrintRow("host pool",
+           fmt::format("{}, {} page-locked", Fill(pool.used_bytes(), pool.capacity_bytes()),
+                       FormatBytes(pool.pinned_bytes())));
   if (pool.ready_bytes() < pool.capacity_bytes()) {
     PrintRow("", fmt::format("{} ready ({}), {}", FormatBytes(pool.ready_bytes()),
                              Percent(pool.ready_bytes(), pool.capacity_bytes()),
@@ -37,42 +37,93 @@ void PrintPools(const v1::GetStatusResponse& status) {
     PrintRow("GPU", fmt::format("{} ({}), pool of {}", gpu.name(), gpu.uuid(),
                                 FormatBytes(gpu.pool_bytes())));
   }
+  for (const v1::TenantStatus& tenant : status.tenants()) {
+    if (!tenant.has_quota_bytes()) continue;
+    PrintRow("quota", fmt::format("{}: {}", Printable(tenant.name()),
+                                  Fill(tenant.used_bytes(), tenant.quota_bytes())));
+  }
 }
 
-void Print(const v1::GetStatusResponse& status, const std::string& socket) {
+absl::Status ShowStatus(const Admin& admin, bool json) {
+  KVD_ASSIGN_OR_RETURN(const auto status, admin.Call(&Admin::Stub::GetStatus));
+  if (json) {
+    PrintJson(ToJson(status));
+    return absl::OkStatus();
+  }
   const v1::Holdings& now = status.holdings();
   const v1::Counters& total = status.counters();
-  PrintRow("daemon", fmt::format("kvdepotd {} at {}, up {}", status.version(), Quote(socket),
-                                 absl::FormatDuration(absl::Seconds(status.uptime_seconds()))));
+  PrintRow("daemon", fmt::format("kvdepotd {} at {}, {}, up {}", status.version(), admin.Where(),
+                                 status.state(), Age(status.uptime_seconds())));
+  if (!status.admin_address().empty()) PrintRow("admin", status.admin_address());
+  if (!status.metrics_address().empty()) PrintRow("metrics", status.metrics_address());
   PrintPools(status);
-  PrintRow("workers", fmt::format("{} attached in {} instances, {} mapped", now.attachments(),
-                                  now.instances(), FormatBytes(now.mapped_bytes())));
-  PrintRow("objects",
-           fmt::format("{} cached, {} pinned, {} evicted, {} shed", now.objects(),
-                       now.pinned_objects(), total.evicted_objects(), total.shed_objects()));
-  PrintRow("lookups",
-           fmt::format("{} of {} tokens hit ({}), {} leases held", total.hit_tokens(),
-                       total.lookup_tokens(), Percent(total.hit_tokens(), total.lookup_tokens()),
-                       now.leases()));
+  PrintRow("workers",
+           fmt::format("{} attached in {}, {} mapped", now.attachments(),
+                       Counted(now.instances(), "instance"), FormatBytes(now.mapped_bytes())));
+  PrintRow("objects", fmt::format("{} cached, {} in use, {} evicted, {} shed",
+                                  Number(now.objects()), Number(now.pinned_objects()),
+                                  Number(total.evicted_objects()), Number(total.shed_objects())));
+  PrintRow("lookups", fmt::format("{} of {} tokens hit ({}), {} held", Number(total.hit_tokens()),
+                                  Number(total.lookup_tokens()),
+                                  Percent(total.hit_tokens(), total.lookup_tokens()),
+                                  Counted(now.leases(), "lease")));
   PrintRow("transfers",
            fmt::format("{} loaded, {} stored, {} pending, {} failed",
                        FormatBytes(total.loaded_bytes()), FormatBytes(total.stored_bytes()),
-                       now.pending_transfers(), total.failed_transfers()));
+                       now.pending_transfers(), Number(total.failed_transfers())));
+  for (const std::string& warning : status.warnings()) PrintRow("warning", warning);
+  return absl::OkStatus();
+}
+
+struct HealthArguments {
+  bool live = false;
+  absl::Duration wait;
+};
+
+absl::Status CheckHealth(const HealthArguments& arguments, const Admin& admin, bool json) {
+  const absl::Time deadline = absl::Now() + arguments.wait;
+  absl::StatusOr<v1::GetStatusResponse> status = admin.Call(&Admin::Stub::GetStatus);
+  const auto healthy = [&] {
+    return status.ok() && (arguments.live || status->state() == "ready");
+  };
+  while (!healthy() && absl::Now() < deadline) {
+    absl::SleepFor(absl::Milliseconds(50));
+    status = admin.Call(&Admin::Stub::GetStatus);
+  }
+  KVD_RETURN_IF_ERROR(status.status());
+  PrintResult(json, {{"state", status->state()}}, status->state());
+  if (healthy()) return absl::OkStatus();
+  return absl::FailedPreconditionError(status->state() == "draining"
+                                           ? "the daemon is drained; `kvdepot resume` ends that"
+                                           : "the daemon is not ready yet");
+}
+
+absl::Status ShowVersion(const Admin& admin, bool json) {
+  const auto status = admin.Call(&Admin::Stub::GetStatus);
+  PrintResult(json,
+              {{"version", KVDEPOT_VERSION},
+               {"daemon_version", status.ok() ? Json(status->version()) : Json()}},
+              fmt::format("kvdepot  {}\nkvdepotd {}", KVDEPOT_VERSION,
+                          status.ok() ? status->version() : "not reached at " + admin.Where()));
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-Command AddStatus(CLI::App& parent, const Common& common) {
-  return {parent.add_subcommand("status", "Show what the daemon holds and what it has done"),
-          [&common]() -> absl::Status {
-            KVD_ASSIGN_OR_RETURN(const auto status, client::GetStatus(common.socket));
-            if (common.json) {
-              fmt::print("{}\n", ToJson(status).dump(2));
-            } else {
-              Print(status, common.socket);
-            }
-            return absl::OkStatus();
-          }};
+void AddStatus(Menu& menu) {
+  menu.AddAdmin(
+      {"status", "Show what the daemon holds and what it has done", {"status", "status --json"}},
+      ShowStatus);
+  const auto arguments = std::make_shared<HealthArguments>();
+  CLI::App& health = menu.AddAdmin(
+      {"health",
+       "Exit with 0 if the daemon is ready, for probes and scripts",
+       {"health --live", "health --wait 1m"}},
+      [arguments](const Admin& admin, bool json) { return CheckHealth(*arguments, admin, json); });
+  health.add_flag("--live", arguments->live, "It need only answer");
+  AddDuration(health, "--wait", arguments->wait, "Give it this long to get there");
+  menu.AddAdmin({"version", "Show this command's version, and the daemon's", {"version"}},
+                ShowVersion);
 }
 
 }  // namespace kvdepot::cli

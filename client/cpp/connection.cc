@@ -54,9 +54,12 @@ absl::StatusOr<std::shared_ptr<Link>> Connection::link() const {
   return link_;
 }
 
+bool Connection::IsInvalid() const {
+  return absl::IsInvalidArgument(link_.status()) || absl::IsOutOfRange(link_.status());
+}
+
 bool Connection::IsSettled() const {
-  return link_.ok() || absl::IsInvalidArgument(link_.status()) ||
-         absl::IsOutOfRange(link_.status());
+  return link_.ok() || IsInvalid() || absl::IsPermissionDenied(link_.status());
 }
 
 absl::Status Connection::WaitUntilAttached(absl::Duration timeout) const {
@@ -78,7 +81,7 @@ void Connection::Run() {
     link_ = ending;
     // Asking again would not make a description valid.
     mutex_.AwaitWithTimeout(absl::Condition(&stopping_),
-                            IsSettled() ? absl::InfiniteDuration() : pause);
+                            IsInvalid() ? absl::InfiniteDuration() : pause);
     pause = std::min(2 * pause, kLongestPause);
   }
 }

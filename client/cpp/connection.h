@@ -36,6 +36,7 @@ class Connection {
   void Run();
   // Attaches, and returns when the attachment has ended or could not be made.
   absl::Status Attach(grpc::ClientContext& context, absl::Duration& pause);
+  bool IsInvalid() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   bool IsSettled() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const std::string socket_;

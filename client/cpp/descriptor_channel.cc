@@ -28,6 +28,11 @@ absl::StatusOr<DescriptorChannel> DescriptorChannel::Connect(const std::string& 
       setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) != 0 ||
       connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_bytes) != 0) {
+    if (errno == EACCES) {
+      return absl::PermissionDeniedError(
+          fmt::format("this user may not use {}; run as the daemon's user, or in its access.group",
+                      Quote(socket)));
+    }
     return absl::UnavailableError(MessageOf(SystemError("no daemon at " + Quote(socket))) +
                                   "; start kvdepotd with that socket");
   }

@@ -6,6 +6,7 @@
 #include "common/sockets.h"
 #include "common/status.h"
 #include "common/tensor_extent.h"
+#include "proto/namespace_message.h"
 
 namespace kvdepot::client {
 namespace {
@@ -57,13 +58,9 @@ absl::StatusOr<Registration> Registration::Create(const ClientOptions& options) 
   KVD_RETURN_IF_ERROR(registration.Export(options));
 
   v1::AttachRequest& request = registration.request_;
-  v1::Namespace& name_space = *request.mutable_namespace_();
-  name_space.set_model(options.name_space.model);
-  name_space.set_revision(options.name_space.revision);
-  name_space.set_ranks(options.name_space.ranks);
-  name_space.mutable_attributes()->insert(options.name_space.attributes.begin(),
-                                          options.name_space.attributes.end());
+  *request.mutable_namespace_() = rpc::ToMessage(options.name_space);
   request.set_tenant(options.tenant);
+  request.set_token(options.token);
   request.set_instance(options.instance);
   request.set_rank(options.rank);
   request.set_chunk_tokens(options.chunk_tokens);

@@ -45,14 +45,15 @@ absl::Status PrivateDaemon::Start() {
     const absl::StatusOr<v1::GetStatusResponse> status = GetStatus();
     if (!status.ok()) continue;
     const v1::HostPoolStatus& pool = status->host_pool();
-    if (pool.ready_bytes() == pool.capacity_bytes()) return absl::OkStatus();
+    if (status->state() == "ready" && pool.ready_bytes() == pool.capacity_bytes())
+      return absl::OkStatus();
     if (!pool.error().empty()) break;
   }
   return absl::UnavailableError("kvdepotd did not become ready. It wrote:\n" + process_->errors());
 }
 
 absl::StatusOr<v1::GetStatusResponse> PrivateDaemon::GetStatus() const {
-  return client::GetStatus(socket());
+  return client::Admin({.socket = socket()}).Call(&client::Admin::Stub::GetStatus);
 }
 
 }  // namespace kvdepot::harness

@@ -32,7 +32,8 @@ std::string ProgramPath(const std::string& name) {
   return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
 }
 
-absl::StatusOr<std::unique_ptr<Process>> Process::Start(const std::vector<std::string>& arguments) {
+absl::StatusOr<std::unique_ptr<Process>> Process::Start(const std::vector<std::string>& arguments,
+                                                        Input input) {
   if (access(arguments.front().c_str(), X_OK) != 0) {
     return SystemError("cannot run " + Quote(arguments.front()));
   }
@@ -46,7 +47,7 @@ absl::StatusOr<std::unique_ptr<Process>> Process::Start(const std::vector<std::s
   if (pid < 0) return SystemError("cannot start " + Quote(arguments.front()));
   if (pid == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    if (input == Input::kNone) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(process->output_.get(), STDOUT_FILENO);
     dup2(process->errors_.get(), STDERR_FILENO);
     execv(argv.front(), argv.data());

@@ -20,7 +20,10 @@ std::string ProgramPath(const std::string& name);
 // that started it ends.
 class Process {
  public:
-  static absl::StatusOr<std::unique_ptr<Process>> Start(const std::vector<std::string>& arguments);
+  enum class Input { kNone, kOurs };
+
+  static absl::StatusOr<std::unique_ptr<Process>> Start(const std::vector<std::string>& arguments,
+                                                        Input input = Input::kNone);
   ~Process();
 
   pid_t pid() const { return pid_; }

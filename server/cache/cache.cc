@@ -16,33 +16,39 @@ Pins::~Pins() {
   }
 }
 
+OpenShelves::~OpenShelves() {
+  const absl::MutexLock lock(&cache_.mutex_);
+  for (Shelf* shelf : shelves_) cache_.index_.Close(*shelf);
+}
+
 Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys) {
-  std::vector<const Space*> spaces;
+  std::vector<const Shelf*> shelves;
   std::vector<Reach> reaches;
+  const absl::MutexLock lock(&mutex_);
   for (const std::span<const Space> rank : ranks) {
     for (const Space& space : rank) {
-      spaces.push_back(&space);
+      shelves.push_back(index_.Find(space.id));
       reaches.push_back(space.reach);
     }
   }
 
   Hit hit;
-  const absl::MutexLock lock(&mutex_);
   hit.chunks = LongestHit(reaches, keys.size(), [&](size_t space, uint32_t chunk) {
-    mutex_.AssertHeld();
-    return index_.Find({spaces[space]->id, keys[chunk]}) != nullptr;
+    return shelves[space] != nullptr && shelves[space]->Find(keys[chunk]) != nullptr;
   });
   ++clock_;
+  auto shelf = shelves.begin();
   for (const std::span<const Space> rank : ranks) {
     Pins& pins = hit.ranks.emplace_back(Pins(this));
     for (const Space& space : rank) {
       for (uint32_t chunk = FirstNeeded(space.reach, hit.chunks); chunk < hit.chunks; ++chunk) {
-        Object& object = *index_.Find({space.id, keys[chunk]});
+        Object& object = *(*shelf)->Find(keys[chunk]);
         index_.Pin(object, clock_);
         Index::Keep(object);
         if (!space.reach) index_.Link(object);  // It may have been stored before its parent.
         pins.objects_.push_back(&object);
       }
+      ++shelf;
     }
   }
   return hit;
@@ -54,8 +60,9 @@ Pins Cache::Pin(const Space& space, std::span<const Key> keys,
   pins.objects_.resize(keys.size());
   const absl::MutexLock lock(&mutex_);
   ++clock_;
-  for (size_t chunk = 0; chunk < keys.size(); ++chunk) {
-    Object* const object = needed(chunk) ? index_.Find({space.id, keys[chunk]}) : nullptr;
+  const Shelf* const shelf = index_.Find(space.id);
+  for (size_t chunk = 0; shelf != nullptr && chunk < keys.size(); ++chunk) {
+    Object* const object = needed(chunk) ? shelf->Find(keys[chunk]) : nullptr;
     if (object == nullptr) continue;
     index_.Pin(*object, clock_);
     Index::Keep(*object);
@@ -64,15 +71,55 @@ Pins Cache::Pin(const Space& space, std::span<const Key> keys,
   return pins;
 }
 
-Cache::Report Cache::GetReport() const {
-  const absl::MutexLock lock(&mutex_);
-  return {index_.objects(), index_.pinned_objects(), evicted_objects_};
+void Cache::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    index_.SetQuota(tenant, bytes);
+  }
+  while (true) {  // One object at a time, since there may be millions.
+    const absl::MutexLock lock(&mutex_);
+    const auto found = index_.tenants().find(tenant);
+    if (found == index_.tenants().end()) return;
+    const Tenant& over = found->second;
+    if (over.bytes <= over.quota_bytes.value_or(UINT64_MAX) || !index_.EvictOne(over)) return;
+  }
 }
 
-void Cache::MakeRoom(uint64_t bytes) {
+Cache::Report Cache::GetReport() const {
+  const absl::MutexLock lock(&mutex_);
+  Report report{index_.objects(), index_.pinned_objects(), index_.evicted_objects()};
+  for (const auto& [name, tenant] : index_.tenants()) {
+    report.tenants[name] = {tenant.bytes, tenant.quota_bytes};
+  }
+  return report;
+}
+
+std::map<Key, Cache::Usage> Cache::UsageByNamespace() const {
+  std::map<Key, Usage> usages;
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [id, shelf] : index_.shelves()) {
+    Usage& usage = usages[shelf->space.name_space];
+    usage.objects += shelf->objects.size();
+    usage.bytes += shelf->objects.size() * shelf->space.object_bytes;
+    usage.held_bytes += shelf->held_objects * shelf->space.object_bytes;
+  }
+  return usages;
+}
+
+bool Cache::MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) {
+  const uint64_t quota = tenant.quota_bytes.value_or(UINT64_MAX);
+  if (bytes > quota) return false;
+  while (tenant.bytes > quota - bytes) {
+    if (!index_.EvictOne(tenant)) return false;
+  }
+  return true;
+}
+
+bool Cache::MakeRoomInIndex() { return index_.objects() < max_objects_ || index_.EvictOne(); }
+
+void Cache::MakeRoomInPool(uint64_t bytes) {
   const uint64_t capacity = allocator_.capacity();
   while (bytes <= capacity && allocator_.used_bytes() > capacity - bytes && index_.EvictOne()) {
-    ++evicted_objects_;
   }
 }
 
@@ -81,7 +128,6 @@ std::optional<memory::Allocation> Cache::Allocate(uint64_t bytes, int node) {
   while (true) {
     std::optional<memory::Allocation> allocation = allocator_.Allocate(bytes, node);
     if (allocation || !index_.EvictOne()) return allocation;
-    ++evicted_objects_;
   }
 }
 

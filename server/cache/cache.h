@@ -6,16 +6,8 @@
 #include <vector>
 
 #include "server/cache/index.h"
-#include "server/cache/prefix_match.h"
 
 namespace kvdepot::cache {
-
-// The objects of one transfer group of one shard.
-struct Space {
-  Key id{};
-  Reach reach;
-  uint64_t object_bytes = 0;
-};
 
 class Cache;
 
@@ -41,20 +33,48 @@ class Pins {
   std::vector<Object*> objects_;
 };
 
-// Finds and pins objects; a Writer adds them. Thread-safe.
+// Closes shelves when it is destroyed. The cache must outlive it.
+class OpenShelves {
+ public:
+  explicit OpenShelves(Cache& cache) : cache_(cache) {}
+  OpenShelves(const OpenShelves&) = delete;
+  OpenShelves& operator=(const OpenShelves&) = delete;
+  ~OpenShelves();
+
+  Shelf& Add(Shelf& opened) { return *shelves_.emplace_back(&opened); }
+  size_t size() const { return shelves_.size(); }
+  Shelf& operator[](size_t i) const { return *shelves_[i]; }
+
+ private:
+  Cache& cache_;
+  std::vector<Shelf*> shelves_;
+};
+
+// Finds and pins objects; a Writer adds them, and a Sweep goes over them. Thread-safe.
 class Cache {
  public:
   struct Hit {
     uint32_t chunks = 0;
     std::vector<Pins> ranks;  // What each rank needs, and no more.
   };
+  struct Usage {
+    uint64_t objects = 0;
+    uint64_t bytes = 0;
+    uint64_t held_bytes = 0;
+  };
+  struct TenantUsage {
+    uint64_t bytes = 0;
+    std::optional<uint64_t> quota_bytes;
+  };
   struct Report {
     uint64_t objects = 0;
     uint64_t pinned_objects = 0;
     uint64_t evicted_objects = 0;
+    std::map<std::string, TenantUsage> tenants;
   };
 
-  explicit Cache(memory::Allocator& allocator) : allocator_(allocator) {}
+  explicit Cache(memory::Allocator& allocator, size_t max_objects = SIZE_MAX)
+      : allocator_(allocator), max_objects_(max_objects) {}
 
   // The longest prefix of `keys` from which every space of every rank can resume.
   Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys);
@@ -62,23 +82,34 @@ class Cache {
   // One entry for each key.
   Pins Pin(const Space& space, std::span<const Key> keys, absl::FunctionRef<bool(size_t)> needed);
 
+  // From now on the tenant's stores evict its own objects to stay within `bytes`. So does this, as
+  // far as they can go.
+  void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
+
+  EventFeed& events() { return events_; }
   Report GetReport() const;
+  std::map<Key, Usage> UsageByNamespace() const;
 
  private:
+  friend class OpenShelves;
   friend class Pins;
+  friend class Sweep;
   friend class Writer;
 
-  // Both evict until there is room, or nothing more can go; but not for more than the pool holds.
-  void MakeRoom(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These evict until there is room, or nothing more can go; but not for more than could ever fit.
+  bool MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool MakeRoomInIndex() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MakeRoomInPool(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<memory::Allocation> Allocate(uint64_t bytes, int node)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   memory::Allocator& allocator_;
+  const size_t max_objects_;
+  EventFeed events_;
 
-  mutable absl::Mutex mutex_;
-  Index index_ ABSL_GUARDED_BY(mutex_);
+  mutable absl::Mutex mutex_;  // Taken before the feed's.
+  Index index_ ABSL_GUARDED_BY(mutex_){events_};
   uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;  // Ticks once for each use of the cache.
-  uint64_t evicted_objects_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvdepot::cache

@@ -1,58 +1,122 @@
 #include "server/cache/index.h"
 
-#include <tuple>
-
 namespace kvdepot::cache {
 
-bool Index::GoesFirst::operator()(const Object* a, const Object* b) const {
-  // Among objects last used together, the later chunk goes first.
-  return std::tuple(!a->spare_, a->last_use_, b->position_, a) <
-         std::tuple(!b->spare_, b->last_use_, a->position_, b);
+Shelf* Index::Find(const Key& space) const {
+  const auto found = shelves_.find(space);
+  return found == shelves_.end() ? nullptr : found->second.get();
 }
 
-Object* Index::Find(const ObjectId& id) const {
-  const auto found = objects_.find(id);
-  return found == objects_.end() ? nullptr : found->get();
+Shelf& Index::Open(const Space& space) {
+  std::unique_ptr<Shelf>& shelf = shelves_[space.id];
+  if (!shelf) {
+    shelf = std::make_unique<Shelf>(space, tenants_[space.tenant]);
+    ++shelf->tenant.shelves;
+  }
+  ++shelf->users;
+  return *shelf;
+}
+
+void Index::Close(Shelf& shelf) {
+  --shelf.users;
+  DropIfUnused(shelf);
+}
+
+void Index::Purge(Shelf& shelf) {
+  shelf.purged = true;
+  purged_.insert(std::move(shelves_.extract(shelf.space.id).mapped()));
+  events_.Add(Event::Purged(shelf.space));
 }
 
 Object& Index::Insert(std::unique_ptr<Object> object, uint64_t now) {
   object->last_use_ = now;
   object->pins_ = 1;
   ++pinned_objects_;
-  return **objects_.insert(std::move(object)).first;
+  ++objects_;
+  Shelf& shelf = object->shelf_;
+  shelf.tenant.bytes += shelf.space.object_bytes;
+  events_.Add(Event::Of(Event::Kind::kStored, *object));
+  return **shelf.objects.insert(std::move(object)).first;
 }
 
 void Index::Pin(Object& object, uint64_t now) {
-  if (IsEvictable(object)) evictable_.erase(&object);
+  if (IsEvictable(object)) order_.Remove(object);
   if (object.pins_++ == 0) ++pinned_objects_;
   object.last_use_ = std::max(object.last_use_, now);
 }
 
 void Index::Unpin(Object& object) {
   if (--object.pins_ == 0) --pinned_objects_;
-  if (IsEvictable(object)) evictable_.insert(&object);
+  if (IsEvictable(object)) order_.Add(object);
+  if (object.shelf_.purged) Discard(object);
+}
+
+void Index::SetHeld(Object& object, bool held) {
+  if (object.held_ == held) return;
+  if (IsEvictable(object)) order_.Remove(object);
+  object.held_ = held;
+  held ? ++object.shelf_.held_objects : --object.shelf_.held_objects;
+  if (IsEvictable(object)) order_.Add(object);
 }
 
 void Index::Link(Object& object) {
   if (object.holds_parent_ || object.position_ == 0) return;
-  Object* const parent = Find({object.id_.space, object.parent_});
+  Object* const parent = object.shelf_.Find(object.parent_);
   if (parent == nullptr || parent->position_ >= object.position_) return;
-  if (IsEvictable(*parent)) evictable_.erase(parent);
+  if (IsEvictable(*parent)) order_.Remove(*parent);
   ++parent->children_;
   object.holds_parent_ = true;
 }
 
-bool Index::EvictOne() {
-  if (evictable_.empty()) return false;
-  const Object& victim = **evictable_.begin();
-  evictable_.erase(evictable_.begin());
-  if (victim.holds_parent_) {
-    Object& parent = *Find({victim.id_.space, victim.parent_});
-    --parent.children_;
-    if (IsEvictable(parent)) evictable_.insert(&parent);
+void Index::Discard(Object& object) {
+  if (object.pins_ == 0) Erase(object);
+}
+
+void Index::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
+  const auto entry = tenants_.try_emplace(tenant).first;
+  entry->second.quota_bytes = bytes;
+  DropIfUnused(entry);
+}
+
+bool Index::Evict(Object* victim) {
+  if (victim == nullptr) return false;
+  if (!victim->shelf_.purged) {
+    ++evicted_objects_;
+    events_.Add(Event::Of(Event::Kind::kEvicted, *victim));
   }
-  objects_.erase(objects_.find(victim.id_));
+  Erase(*victim);
   return true;
+}
+
+void Index::Erase(Object& object) {
+  Shelf& shelf = object.shelf_;
+  if (IsEvictable(object)) order_.Remove(object);
+  // On a purged shelf, the parent may have gone first.
+  if (Object* const parent = object.holds_parent_ ? shelf.Find(object.parent_) : nullptr) {
+    --parent->children_;
+    if (IsEvictable(*parent)) order_.Add(*parent);
+  }
+  --objects_;
+  shelf.tenant.bytes -= shelf.space.object_bytes;
+  shelf.objects.erase(shelf.objects.find(object.key_));
+  if (shelf.objects.size() < shelf.objects.capacity() / 16) shelf.objects.rehash(0);
+  DropIfUnused(shelf);
+}
+
+void Index::DropIfUnused(Shelf& shelf) {
+  if (shelf.users > 0 || !shelf.objects.empty()) return;
+  const auto tenant = tenants_.find(shelf.space.tenant);
+  if (shelf.purged) {
+    purged_.erase(purged_.find(&shelf));
+  } else {
+    shelves_.erase(shelves_.find(shelf.space.id));
+  }
+  --tenant->second.shelves;
+  DropIfUnused(tenant);
+}
+
+void Index::DropIfUnused(Tenants::iterator tenant) {
+  if (tenant->second.shelves == 0 && !tenant->second.quota_bytes) tenants_.erase(tenant);
 }
 
 }  // namespace kvdepot::cache

@@ -28,7 +28,8 @@ struct StoreTally {
 //
 // A reservation holds memory but not the key, so a stalled writer keeps nobody from reading or
 // writing; the first to publish a key wins. The writer pins its own prefix, and so sheds its tail
-// rather than evict its head. Not thread-safe.
+// rather than evict its head. After a purge of its spaces it sheds all that is left. Not
+// thread-safe.
 class Writer {
  public:
   struct Reservation {
@@ -39,7 +40,8 @@ class Writer {
   // Whether the worker has this chunk's bytes for this space.
   using Source = absl::FunctionRef<bool(size_t space, uint32_t chunk)>;
 
-  // The cache and the spaces must outlive the writer. Memory on NUMA node `node` is preferred.
+  // The cache must outlive the writer. The spaces are of one tenant. Memory on NUMA node `node` is
+  // preferred.
   Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int node);
 
   bool done() const { return next_chunk_ == chain_.keys.size(); }
@@ -60,15 +62,16 @@ class Writer {
   // If it does not, counts why.
   bool NeedsCopy(uint32_t space, uint32_t chunk, Source has)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
-  // Takes over one pin of the object, and gives it its place in the order of eviction.
-  void Settle(Object& object, const Space& space, uint32_t chunk)
+  bool UseIfPresent(const Shelf& shelf, uint32_t chunk)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  // Takes over one pin of the object, and gives it its place in the order of eviction.
+  void Settle(Object& object, uint32_t chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   // Keeps what a window needs from before the chain in order to resume at `point`.
-  void KeepEarlierChunks(const Space& space, uint32_t point)
+  void KeepEarlierChunks(const Shelf& shelf, uint32_t point)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
 
   Cache& cache_;
-  const std::span<const Space> spaces_;
+  OpenShelves shelves_;  // One for each space.
   const Chain chain_;
   const int node_;
   uint64_t chunk_bytes_ = 0;

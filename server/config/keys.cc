@@ -1,86 +1,107 @@
 #include "server/config/keys.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/numbers.h>
-
-#include "common/status.h"
-#include "common/text.h"
-
 namespace kvdepot::config {
 namespace {
 
-absl::Status SetBytes(const std::string& value, uint64_t least, uint64_t& setting) {
-  KVD_ASSIGN_OR_RETURN(setting, ParseBytes(value));
-  if (setting >= least) return absl::OkStatus();
-  return InvalidArgument("{} is only {}; give at least {}, with its unit", Quote(value),
-                         FormatBytes(setting), FormatBytes(least));
+constexpr size_t kShortestToken = 16;
+
+absl::StatusOr<std::string> ReadSocket(const Value& value) {
+  KVD_ASSIGN_OR_RETURN(std::string path, value.AsPath());
+  KVD_RETURN_IF_ERROR(UnixAddress(AdminSocketPath(path)).status());
+  return path;
 }
 
-absl::Status SetSocket(const std::string& value, Settings& settings) {
-  if (value.empty() || value.find('\0') != std::string::npos) {
-    return InvalidArgument("{} is not a path", Quote(value));
+absl::StatusOr<uint64_t> ReadSegmentSize(const Value& value) {
+  constexpr uint64_t kHugePage = 2 * kMiB;
+  KVD_ASSIGN_OR_RETURN(const uint64_t bytes, ReadSize(value, kHugePage));
+  return bytes - bytes % kHugePage;
+}
+
+absl::StatusOr<std::string> ReadGpu(const Value& value) {
+  if (value.text() == "all" || value.text().starts_with("GPU-")) return value.text();
+  return InvalidArgument("{} is not a GPU; give a UUID from `nvidia-smi -L`, or all",
+                         Quote(value.text()));
+}
+
+std::vector<Setting> WithSecretFiles(const std::vector<Setting>& settings) {
+  std::vector<Setting> all;
+  for (const Setting& setting : settings) {
+    all.push_back(setting);
+    if (setting.form == Setting::Form::kSecret) all.push_back(FileOf(setting));
   }
-  settings.socket = value;
-  return UnixAddress(DescriptorSocketPath(value)).status();
-}
-
-absl::Status AddReservedGpu(const std::string& value, Settings& settings) {
-  if (value != "all" && !value.starts_with("GPU-")) {
-    return InvalidArgument("{} is not a GPU; give a UUID from `nvidia-smi -L`, or all",
-                           Quote(value));
-  }
-  settings.reserved_gpus.push_back(value);
-  return absl::OkStatus();
-}
-
-absl::Status SetLeaseTime(const std::string& value, Settings& settings) {
-  KVD_ASSIGN_OR_RETURN(const absl::Duration time, ParseDuration(value));
-  if (time < absl::Milliseconds(1) || time > absl::Hours(1)) {
-    return InvalidArgument("{} is out of range; give from 1ms to 1h", Quote(value));
-  }
-  settings.depot.lease_time = absl::ToChronoMilliseconds(time);
-  return absl::OkStatus();
-}
-
-absl::Status SetPath(const std::string& value, Settings& settings) {
-  const std::map<std::string, transfer::Path> paths = {{"auto", transfer::Path::kAuto},
-                                                       {"direct", transfer::Path::kDirect},
-                                                       {"staged", transfer::Path::kStaged}};
-  const auto path = paths.find(absl::AsciiStrToLower(value));
-  if (path == paths.end()) return InvalidArgument("{} is not auto, direct or staged", Quote(value));
-  settings.depot.transfer.path = path->second;
-  return absl::OkStatus();
-}
-
-absl::Status SetCpuThreads(const std::string& value, Settings& settings) {
-  uint32_t& threads = settings.depot.transfer.cpu_threads;
-  if (absl::SimpleAtoi(value, &threads) && threads >= 1 && threads <= 256) return absl::OkStatus();
-  return InvalidArgument("{} is not a whole number from 1 to 256", Quote(value));
+  return all;
 }
 
 }  // namespace
 
-const std::map<std::string, SettingKey>& SettingKeys() {
-  static const std::map<std::string, SettingKey> kKeys = {
-      {"socket", {SetSocket}},
-      {"host_pool.size", {[](const std::string& value, Settings& settings) {
-         return SetBytes(value, kMiB, settings.depot.host_pool_bytes);
-       }}},
-      {"host_pool.segment_size", {[](const std::string& value, Settings& settings) {
-         uint64_t& bytes = settings.depot.host_segment_bytes;
-         absl::Status status = SetBytes(value, 2 * kMiB, bytes);
-         bytes -= bytes % (2 * kMiB);
-         return status;
-       }}},
-      {"gpu_pool.size", {[](const std::string& value, Settings& settings) {
-         return SetBytes(value, 8 * kMiB, settings.depot.transfer.gpu_pool_bytes);
-       }}},
-      {"gpu_pool.reserve", {.apply = AddReservedGpu, .takes_list = true}},
-      {"lease_time", {SetLeaseTime}},
-      {"transfer.path", {SetPath}},
-      {"transfer.cpu_threads", {SetCpuThreads}},
-  };
-  return kKeys;
+const std::vector<std::string>& LogLevelNames() {
+  static const std::vector<std::string> kNames = {"debug", "info", "warning", "error"};
+  return kNames;
+}
+
+std::vector<Setting> KeysOf(Settings& settings) {
+  depot::Options& depot = settings.depot;
+  Access& access = settings.access;
+  Tcp& tcp = settings.tcp;
+  return WithSecretFiles({
+      Plain({"socket", "Where workers find the daemon"}, settings.socket, ReadSocket,
+            std::identity()),
+      Size({"host_pool.size", "The cache's capacity"}, depot.host_pool_bytes, kMiB),
+      Plain({"host_pool.segment_size", "How much is touched and pinned at a time"},
+            depot.host_segment_bytes, ReadSegmentSize, ShowSize),
+      Count({"host_pool.max_objects", "Bounds the index; one for each 16 KiB of the pool if unset"},
+            depot.max_objects, 1, UINT32_MAX),
+      Size({"gpu_pool.size", "Staging memory on each GPU in use"}, depot.transfer.gpu_pool_bytes,
+           8 * kMiB),
+      List({"gpu_pool.reserve", "GPUs to take memory on at start: UUIDs, or all"},
+           settings.reserved_gpus, ReadGpu, std::identity()),
+      Duration({"lease_time", "How long a hit is kept for its load"}, depot.lease_time,
+               absl::Hours(1)),
+      Choice({"transfer.path", "How pages cross the link: auto, direct or staged"},
+             depot.transfer.path, {"auto", "direct", "staged"}),
+      Count({"transfer.cpu_threads", "Threads that copy for workers without a GPU"},
+            depot.transfer.cpu_threads, 1, 256),
+      Group({"access.group", "A group whose users may attach workers"}, access.group),
+      Group({"access.admin_group", "A group whose users may use the admin socket"},
+            access.admin_group),
+      Secret({"access.admin_token", "the token that admin calls need to change anything"},
+             access.admin_token, kShortestToken),
+      Listener({"tcp.admin", "Where else to serve admin calls and events"}, tcp.admin),
+      Listener({"tcp.metrics", "Where to serve Prometheus metrics"}, tcp.metrics),
+      Secret({"tcp.token", "the token that every call over TCP needs"}, tcp.token, kShortestToken),
+      TextFile({"tcp.certificate", "The daemon's TLS certificate chain"}, tcp.certificate),
+      TextFile({"tcp.key", "The private key of that certificate"}, tcp.key),
+      TextFile({"tcp.client_ca", "Who must have signed each client's certificate"}, tcp.client_ca),
+      Choice({"log.level", "debug, info, warning or error"}, settings.log_level, LogLevelNames()),
+      Choice({"log.format", "text or json"}, settings.log_format, {"text", "json"}),
+  });
+}
+
+std::vector<Setting> KeysOf(const std::string& tenant_name, Tenant& tenant) {
+  const std::string prefix = "tenants." + tenant_name + ".";
+  return WithSecretFiles({
+      Size({prefix + "quota"}, tenant.quota_bytes, kKiB),
+      Users({prefix + "users"}, tenant.users),
+      Secret({prefix + "token"}, tenant.token, kShortestToken),
+  });
+}
+
+std::vector<ShownSetting> Show(Settings settings) {
+  settings.depot.max_objects = settings.depot.budget().max_objects;
+  std::vector<Setting> all = KeysOf(settings);
+  for (auto& [name, tenant] : settings.tenants) {
+    std::ranges::move(KeysOf(name, tenant), std::back_inserter(all));
+  }
+  std::vector<ShownSetting> shown;
+  for (const Setting& setting : all) {
+    const std::string& origin = settings.origins[setting.key];
+    if (setting.form != Setting::Form::kSecretFile) {
+      shown.push_back({setting.key, setting.show(), origin});
+    } else if (!origin.empty()) {
+      shown.back().origin = origin;
+    }
+  }
+  return shown;
 }
 
 }  // namespace kvdepot::config

@@ -1,22 +1,23 @@
 #pragma once
 
-#include <absl/status/status.h>
-
-#include <functional>
-#include <map>
-#include <string>
-
-#include "server/config/settings.h"
+#include "server/config/setting.h"
 
 namespace kvdepot::config {
 
-struct SettingKey {
-  // Checks one value and applies it. A list gives its values one by one.
-  std::function<absl::Status(const std::string& value, Settings& settings)> apply;
-  bool takes_list = false;
+// Every setting but those of the tenants. They read and change `settings`.
+std::vector<Setting> KeysOf(Settings& settings);
+std::vector<Setting> KeysOf(const std::string& tenant_name, Tenant& tenant);
+
+// The levels' names, in the order of LogLevel.
+const std::vector<std::string>& LogLevelNames();
+
+struct ShownSetting {
+  std::string key;
+  std::string value;   // Empty if it is unset.
+  std::string origin;  // Empty for a default.
 };
 
-// Every setting, by its dotted name.
-const std::map<std::string, SettingKey>& SettingKeys();
+// Every value in effect, with the secrets hidden.
+std::vector<ShownSetting> Show(Settings settings);
 
 }  // namespace kvdepot::config

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <atomic>
 #include <functional>
 #include <optional>
@@ -8,6 +10,7 @@
 
 #include "kvdepot/layout.h"
 #include "server/cache/lease_table.h"
+#include "server/depot/account.h"
 #include "server/layout/grouping.h"
 #include "server/memory/region.h"
 #include "server/transfer/device.h"
@@ -30,8 +33,9 @@ struct WorkerMemory {
 // Who is attaching.
 struct Identity {
   Namespace name_space;
-  std::string tenant;
-  std::string instance;  // Empty for an instance of its own.
+  std::string tenant;            // As verified.
+  std::string instance;          // Empty for an instance of its own.
+  std::optional<ucred> process;  // Known if it came by the descriptor socket.
 };
 
 // One rank's or scheduler's registration. Transfers share its ownership, so the worker's memory
@@ -40,6 +44,8 @@ struct Attachment {
   // Fixed once it has joined its instance.
   Key token{};
   Identity identity;
+  std::shared_ptr<Account> account;
+  cache::Clock::time_point since = cache::Clock::now();
   cache::LeaseTable::Holder holder;
   WorkerMemory memory;
   layout::Grouping grouping;         // A scheduler's has no groups.
@@ -47,6 +53,8 @@ struct Attachment {
 
   std::atomic<bool> detached = false;
   std::atomic<uint32_t> pending_transfers = 0;
+  std::atomic<uint64_t> loaded_bytes = 0;
+  std::atomic<uint64_t> stored_bytes = 0;
   std::function<void()> on_unmapped;  // Set by whoever detaches it.
 };
 

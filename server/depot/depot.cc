@@ -1,5 +1,6 @@
 #include "server/depot/depot.h"
 
+#include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
 
 #include <random>
@@ -32,9 +33,19 @@ std::string Describe(const Attachment& attachment) {
                      Quote(attachment.identity.name_space.model));
 }
 
+absl::Status AwaitNone(absl::FunctionRef<uint64_t()> count, const Progress& progress) {
+  while (true) {
+    const uint64_t left = count();
+    if (!progress({.waiting_for = left})) return absl::CancelledError("the call was cancelled");
+    if (left == 0) return absl::OkStatus();
+    absl::SleepFor(absl::Milliseconds(10));
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Depot>> Depot::Create(const Options& options) {
+  KVD_RETURN_IF_ERROR(memory::CheckFits(options.budget(), memory::FindHostLimit()));
   KVD_ASSIGN_OR_RETURN(auto host_pool,
                        memory::HostPool::Create({.bytes = options.host_pool_bytes,
                                                  .segment_bytes = options.host_segment_bytes,
@@ -45,7 +56,8 @@ absl::StatusOr<std::unique_ptr<Depot>> Depot::Create(const Options& options) {
 Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool)
     : options_(options),
       host_pool_(std::move(host_pool)),
-      cache_(host_pool_->allocator()),
+      cache_(host_pool_->allocator(), options.budget().max_objects),
+      ledger_(cache_, options.host_pool_bytes),
       devices_(options.transfer, *host_pool_),
       leases_(options.lease_time, FirstLeaseId()) {}
 
@@ -56,11 +68,13 @@ absl::StatusOr<std::shared_ptr<const Attachment>> Depot::Attach(AttachRequest re
   const auto unmap = [this, bytes](Attachment* unused) {
     unmapper_.Post([this, bytes, attachment = std::unique_ptr<Attachment>(unused)] {
       attachment->memory = {};
+      attachment->account.reset();
       counters_.mapped_bytes -= bytes;
       if (attachment->on_unmapped) attachment->on_unmapped();
     });
   };
   const std::shared_ptr<Attachment> attachment(new Attachment, unmap);
+  attachment->account = ledger_.Open(request.identity.tenant, request.identity.name_space);
   attachment->identity = std::move(request.identity);
   attachment->memory = std::move(request.memory);
   attachment->grouping = std::move(grouping);
@@ -85,11 +99,23 @@ absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmap
 }
 
 absl::StatusOr<LookupResult> Depot::Lookup(const Key& attachment, std::span<const Key> keys) {
+  const cache::Clock::time_point start = cache::Clock::now();
   const absl::MutexLock lock(&mutex_);
   KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
-  const Instance& instance = registry_.InstanceOf(*caller);
-  counters_.lookup_tokens += keys.size() * instance.chunk_tokens;
+  KVD_ASSIGN_OR_RETURN(LookupResult result, Lease(*caller, keys));
 
+  const uint64_t chunk_tokens = caller->grouping.chunk_tokens;
+  counters_.lookup_tokens += keys.size() * chunk_tokens;
+  counters_.hit_tokens += result.hit_chunks * chunk_tokens;
+  counters_.lookups.ObserveSince(start);
+  caller->account->CountLookup(keys.size() * chunk_tokens, result.hit_chunks * chunk_tokens);
+  spdlog::debug("worker {} hit {} of {} chunks", caller->holder.attachment, result.hit_chunks,
+                keys.size());
+  return result;
+}
+
+absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<const Key> keys) {
+  const Instance& instance = registry_.InstanceOf(caller);
   LookupResult result;
   std::vector<std::span<const cache::Space>> ranks;
   for (uint32_t rank = 0; rank < instance.ranks.size(); ++rank) {
@@ -99,15 +125,14 @@ absl::StatusOr<LookupResult> Depot::Lookup(const Key& attachment, std::span<cons
       ranks.emplace_back(instance.ranks[rank]->spaces);
     }
   }
-  if (!result.absent_ranks.empty()) return result;
+  if (!result.absent_ranks.empty() || draining_) return result;
 
   cache::Cache::Hit hit = cache_.Lookup(ranks, keys);
   if (hit.chunks == 0) return result;
   KVD_ASSIGN_OR_RETURN(result.lease,
-                       leases().Grant(caller->holder, std::move(hit.ranks), cache::Clock::now()));
+                       leases().Grant(caller.holder, std::move(hit.ranks), cache::Clock::now()));
   result.hit_chunks = hit.chunks;
   result.lease_time = options_.lease_time;
-  counters_.hit_tokens += uint64_t{hit.chunks} * instance.chunk_tokens;
   return result;
 }
 
@@ -143,6 +168,7 @@ void Depot::Start(StoreRequest request, StoreCallback done) {
   if (!caller.ok()) return done(caller.status());
   auto store =
       std::make_shared<Store>(*caller, std::move(request), cache_, counters_, std::move(done));
+  if (draining_) return store->Shed();
   const absl::Status status = store->Accept();
   if (absl::IsResourceExhausted(status)) return store->Shed();
   if (!status.ok()) return store->Abort(status);
@@ -157,15 +183,28 @@ void Depot::StartWhenReady(std::shared_ptr<Operation> operation) {
   }
 }
 
+absl::Status Depot::Flush(const Progress& progress) {
+  const uint64_t next = counters_.pending_stores.added();
+  return AwaitNone([&] { return counters_.pending_stores.CountBelow(next); }, progress);
+}
+
+absl::Status Depot::Drain(const Progress& progress) {
+  draining_ = true;
+  const auto promises = [this] {
+    const absl::MutexLock lock(&mutex_);
+    return draining_ ? leases().size() + counters_.pending_transfers : 0;
+  };
+  KVD_RETURN_IF_ERROR(AwaitNone(promises, progress));
+  return draining_ ? Flush(progress) : absl::AbortedError("an operator has resumed the daemon");
+}
+
 void Depot::Close() {
   host_pool_->Stop();
-  std::vector<Key> tokens;
   {
     const absl::MutexLock lock(&mutex_);
     closed_ = true;
-    tokens = registry_.Tokens();
   }
-  for (const Key& token : tokens) Detach(token).IgnoreError();
+  for (const auto& attachment : Attachments()) Detach(attachment->token).IgnoreError();
 }
 
 Depot::Report Depot::GetReport() {
@@ -177,6 +216,11 @@ Depot::Report Depot::GetReport() {
           .instances = registry_.instances(),
           .attachments = registry_.attachments(),
           .leases = live_leases};
+}
+
+std::vector<std::shared_ptr<const Attachment>> Depot::Attachments() {
+  const absl::MutexLock lock(&mutex_);
+  return registry_.All();
 }
 
 absl::StatusOr<std::shared_ptr<Attachment>> Depot::Find(const Key& token) {

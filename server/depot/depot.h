@@ -9,6 +9,7 @@
 #include "server/cache/lease_table.h"
 #include "server/depot/counters.h"
 #include "server/depot/devices.h"
+#include "server/depot/ledger.h"
 #include "server/depot/load.h"
 #include "server/depot/options.h"
 #include "server/depot/registry.h"
@@ -17,7 +18,7 @@
 
 namespace kvdepot::depot {
 
-// What a lookup, a load and a store do. Thread-safe, and no call waits for a copy or a worker.
+// What a lookup, a load and a store do. Thread-safe, and no worker's call waits for a copy.
 class Depot {
  public:
   struct Report {
@@ -33,6 +34,9 @@ class Depot {
 
   // Import a worker's memory here before attaching it.
   Devices& devices() { return devices_; }
+  // For operators.
+  Ledger& ledger() { return ledger_; }
+  cache::Cache& cache() { return cache_; }
 
   absl::StatusOr<std::shared_ptr<const Attachment>> Attach(AttachRequest request);
   // Ends the attachment's leases and interrupts its transfers. If it succeeds, `on_unmapped` is
@@ -45,11 +49,23 @@ class Depot {
   void Start(LoadRequest request, LoadCallback done);
   void Start(StoreRequest request, StoreCallback done);
 
+  // Waits for the stores that are under way.
+  absl::Status Flush(const Progress& progress);
+  // From now until Resume, lookups miss and stores are shed. Waits for the leases and transfers
+  // that are left, and flushes.
+  absl::Status Drain(const Progress& progress);
+  void Resume() { draining_ = false; }
+  bool draining() const { return draining_; }
+  // Whether some of the host pool can be used yet.
+  bool HasPool() const { return host_pool_->GetReport().ready_bytes > 0; }
+
   // Detaches everyone and refuses newcomers. Call it, and let all callbacks come, before
   // destruction.
   void Close();
 
   Report GetReport();
+  // They stay mapped while the result lives.
+  std::vector<std::shared_ptr<const Attachment>> Attachments();
   const Counters& counters() const { return counters_; }
 
  private:
@@ -58,6 +74,8 @@ class Depot {
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
   // Leases expire when someone looks, which is always before their pins could matter.
   cache::LeaseTable& leases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<LookupResult> Lease(const Attachment& caller, std::span<const Key> keys)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
                      bool keep_lease);
   void StartWhenReady(std::shared_ptr<Operation> operation);
@@ -67,9 +85,11 @@ class Depot {
   Counters counters_;
   const std::unique_ptr<memory::HostPool> host_pool_;
   cache::Cache cache_;
+  Ledger ledger_;
   ThreadPool unmapper_{1};  // Unmapping is slow, and must not hold up a queue or an RPC.
   Devices devices_;
   WaitingRoom waiting_room_;
+  std::atomic<bool> draining_ = false;
 
   absl::Mutex mutex_;  // Taken before the cache's.
   Registry registry_ ABSL_GUARDED_BY(mutex_);

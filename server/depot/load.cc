@@ -9,18 +9,15 @@ Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, cache::Cac
     : Operation(transfer::Direction::kScatter, std::move(attachment), std::move(transfer),
                 counters),
       done_(std::move(done)),
-      cache_(cache) {}
+      cache_(cache),
+      end_chunk_(static_cast<uint32_t>(keys().size())),
+      missing_(end_chunk_),
+      copied_(end_chunk_) {}
 
 void Load::Abort(const absl::Status& status) {
   share_.reset();
-  MarkFailed();
+  MarkFailed(status);
   done_(status);
-}
-
-void Load::Begin() {
-  end_chunk_ = static_cast<uint32_t>(keys().size());
-  missing_.resize(end_chunk_);
-  copied_.resize(end_chunk_);
 }
 
 transfer::Piece Load::NextPiece(uint64_t max_bytes) {
@@ -88,11 +85,11 @@ void Load::PieceEnded(const absl::Status& status) {
 
 void Load::Finish() {
   share_.reset();
-  counters().loaded_bytes += result_.bytes;
+  CountBytes(result_.bytes);
   if (result_.failure.ok()) {
     MarkSucceeded({.bytes = result_.bytes});
   } else {
-    MarkFailed();
+    MarkFailed(result_.failure);
     for (uint32_t chunk = 0; chunk < keys().size(); ++chunk) {
       if (missing_[chunk] || !copied_[chunk] || !FailsByChunk()) {
         result_.unfilled_chunks.push_back(chunk);

@@ -32,7 +32,6 @@ class Load final : public Operation {
     uint64_t bytes = 0;
   };
 
-  void Begin() override;
   ChunkRange TakeChunks(uint64_t max_bytes);
   transfer::Piece Find(Flight& flight);
   void Miss(uint32_t chunk);
@@ -47,7 +46,7 @@ class Load final : public Operation {
   cache::LeaseTable::Share share_;
 
   uint32_t next_chunk_ = 0;
-  uint32_t end_chunk_ = 0;
+  uint32_t end_chunk_;
   std::deque<Flight> flights_;
   std::vector<bool> missing_;
   std::vector<bool> copied_;

@@ -1,5 +1,7 @@
 #include "server/depot/operation.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 
 #include "common/limits.h"
@@ -93,10 +95,9 @@ void Operation::Start() {
     Abort(status);
     return;
   }
-  Begin();
+  start_ = cache::Clock::now();
   transfer::Device& device = *attachment_->memory.device;
-  (direction_ == transfer::Direction::kScatter ? device.loads() : device.stores())
-      .Submit(shared_from_this());
+  (is_load() ? device.loads() : device.stores()).Submit(shared_from_this());
 }
 
 absl::StatusOr<const std::byte*> Operation::Locate(const SlotBuffer& buffer) const {
@@ -129,8 +130,7 @@ absl::Status Operation::Plan() {
     }
   }
   if (entry_ != nullptr) entry_->MarkSlotsRead(control_.serial);
-  const auto plan =
-      direction_ == transfer::Direction::kScatter ? layout::PlanLoad : layout::PlanStore;
+  const auto plan = is_load() ? layout::PlanLoad : layout::PlanStore;
   KVD_ASSIGN_OR_RETURN(plans_, plan(attachment_->grouping, addresses, keys().size()));
   return absl::OkStatus();
 }
@@ -143,12 +143,28 @@ void Operation::Narrow(ChunkRange chunks) {
   if (entry_ != nullptr) entry_->Narrow(control_.serial, chunks);
 }
 
-void Operation::MarkSucceeded(const ControlEntry::Receipt& receipt) {
-  StopCounting();
-  if (entry_ != nullptr) entry_->MarkSucceeded(control_.serial, receipt);
+void Operation::CountBytes(uint64_t bytes) {
+  if (is_load()) {
+    counters_.loaded_bytes += bytes;
+    attachment_->loaded_bytes += bytes;
+    attachment_->account->loaded_bytes += bytes;
+  } else {
+    counters_.stored_bytes += bytes;
+    attachment_->stored_bytes += bytes;
+    attachment_->account->CountStore(bytes);
+  }
 }
 
-void Operation::MarkFailed() {
+void Operation::MarkSucceeded(const ControlEntry::Receipt& receipt) {
+  (is_load() ? counters_.loads : counters_.stores).ObserveSince(start_);
+  StopCounting();
+  if (entry_ != nullptr) entry_->MarkSucceeded(control_.serial, receipt);
+  spdlog::debug("worker {} {} {} bytes", owner(), is_load() ? "loaded" : "stored", receipt.bytes);
+}
+
+void Operation::MarkFailed(const absl::Status& cause) {
+  spdlog::debug("a {} of worker {} failed: {}", is_load() ? "load" : "store", owner(),
+                MessageOf(cause));
   if (!accepted_) return;
   ++counters_.failed_transfers;
   StopCounting();

@@ -35,11 +35,11 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   Operation(transfer::Direction direction, std::shared_ptr<Attachment> attachment,
             Transfer transfer, Counters& counters);
 
-  // Called once, just before the first piece.
-  virtual void Begin() = 0;
+  // Adds to the totals of the daemon, the namespace and the worker.
+  void CountBytes(uint64_t bytes);
   // Call one of these, once, just before answering.
   void MarkSucceeded(const ControlEntry::Receipt& receipt);
-  void MarkFailed();
+  void MarkFailed(const absl::Status& cause);
 
   // Both do nothing without a control entry.
   absl::Status Claim(ChunkRange chunks);
@@ -56,6 +56,7 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   absl::StatusOr<layout::Addresses> Read(const SlotBuffer& buffer) const;
   absl::Status Plan();
   void StopCounting();
+  bool is_load() const { return direction_ == transfer::Direction::kScatter; }
 
   const transfer::Direction direction_;
   const std::shared_ptr<Attachment> attachment_;
@@ -65,6 +66,7 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   ControlEntry* entry_ = nullptr;
   Control control_;
   bool accepted_ = false;
+  cache::Clock::time_point start_;
   std::vector<layout::CopyPlan> plans_;  // One for each transfer group.
 };
 

@@ -9,7 +9,7 @@ namespace kvdepot::depot {
 namespace {
 
 absl::Status CheckIdentity(const Attachment& attachment) {
-  const auto& [name_space, tenant, instance] = attachment.identity;
+  const auto& [name_space, tenant, instance, process] = attachment.identity;
   const std::optional<uint32_t> rank = attachment.holder.rank;
   if (name_space.model.empty() || name_space.revision.empty()) {
     return InvalidArgument(
@@ -58,20 +58,20 @@ absl::Status CheckFits(const Instance& instance, const Attachment& attachment) {
 
 // A space's id covers all that decides who may share its objects.
 std::vector<cache::Space> SpacesOf(const Attachment& attachment) {
-  const Namespace& name_space = attachment.identity.name_space;
+  const Account& account = *attachment.account;
   Hasher hasher;
-  hasher.Add("kvdepot space 1").Add(attachment.identity.tenant);
-  hasher.Add(name_space.model).Add(name_space.revision).Add(name_space.ranks);
-  hasher.Add(name_space.attributes.size());
-  for (const auto& [name, value] : name_space.attributes) hasher.Add(name).Add(value);
-  const Key shared = hasher.Add(attachment.grouping.fingerprint).Finish();
-
   std::vector<cache::Space> spaces;
   for (const layout::TransferGroup& group : attachment.grouping.groups) {
     const uint32_t shard = group.replica_of.value_or(attachment.holder.rank.value_or(0));
-    spaces.push_back({.id = hasher.Add(shared).Add(spaces.size()).Add(shard).Finish(),
+    const auto number = static_cast<uint32_t>(spaces.size());
+    hasher.Add("kvdepot space 1").Add(account.id).Add(attachment.grouping.fingerprint);
+    spaces.push_back({.id = hasher.Add(number).Add(shard).Finish(),
                       .reach = group.reach,
-                      .object_bytes = group.object_bytes()});
+                      .object_bytes = group.object_bytes(),
+                      .tenant = account.tenant,
+                      .name_space = account.id,
+                      .shard = shard,
+                      .group = number});
   }
   return spaces;
 }
@@ -122,11 +122,11 @@ const Instance& Registry::InstanceOf(const Attachment& attachment) const {
   return instances_.at(KeyOf(attachment));
 }
 
-std::vector<Key> Registry::Tokens() const {
-  std::vector<Key> tokens;
-  tokens.reserve(attachments_.size());
-  for (const auto& [token, attachment] : attachments_) tokens.push_back(token);
-  return tokens;
+std::vector<std::shared_ptr<const Attachment>> Registry::All() const {
+  std::vector<std::shared_ptr<const Attachment>> all;
+  all.reserve(attachments_.size());
+  for (const auto& [token, attachment] : attachments_) all.push_back(attachment);
+  return all;
 }
 
 Registry::InstanceKey Registry::KeyOf(const Attachment& attachment) {

@@ -28,7 +28,7 @@ class Registry {
 
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token) const;
   const Instance& InstanceOf(const Attachment& attachment) const;
-  std::vector<Key> Tokens() const;
+  std::vector<std::shared_ptr<const Attachment>> All() const;
 
   size_t attachments() const { return attachments_.size(); }
   size_t instances() const { return instances_.size(); }

@@ -6,27 +6,24 @@ Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, cache
              Counters& counters, StoreCallback done)
     : Operation(transfer::Direction::kGather, std::move(attachment), std::move(request.transfer),
                 counters),
-      done_(std::move(done)),
-      cache_(cache),
-      chain_{.keys = keys(),
-             .position = request.position,
-             .parent = request.parent,
-             .ends_request = request.ends_request} {}
+      done_(std::move(done)) {
+  const transfer::Device* const device = this->attachment().memory.device;
+  writer_.emplace(cache, this->attachment().spaces,
+                  cache::Chain{keys(), request.position, request.parent, request.ends_request},
+                  device != nullptr ? device->info().numa_node : memory::kAnyNode);
+}
 
 void Store::Shed() {
+  writer_.reset();
   const auto objects = static_cast<uint32_t>(keys().size() * attachment().spaces.size());
   counters().shed_objects += objects;
   done_(cache::StoreTally{.shed = objects});
 }
 
 void Store::Abort(const absl::Status& status) {
-  MarkFailed();
+  writer_.reset();
+  MarkFailed(status);
   done_(status);
-}
-
-void Store::Begin() {
-  writer_ = std::make_unique<cache::Writer>(cache_, attachment().spaces, std::move(chain_),
-                                            attachment().memory.device->info().numa_node);
 }
 
 transfer::Piece Store::NextPiece(uint64_t max_bytes) {
@@ -56,7 +53,7 @@ void Store::PieceEnded(const absl::Status& status) {
 void Store::Finish() {
   const cache::StoreTally tally = writer_->tally();
   writer_.reset();
-  counters().stored_bytes += tally.stored_bytes;
+  CountBytes(tally.stored_bytes);
   counters().shed_objects += tally.shed;
   if (!failure_.ok()) {
     Abort(failure_);

@@ -14,7 +14,9 @@ class Store final : public Operation {
   Store(std::shared_ptr<Attachment> attachment, StoreRequest request, cache::Cache& cache,
         Counters& counters, StoreCallback done);
 
-  // Ends a store that was not accepted because of overload. That is no error.
+  ~Store() override { counters().pending_stores.Remove(number_); }
+
+  // Ends a store that was not accepted because of overload or a drain. That is no error.
   void Shed();
 
   void Abort(const absl::Status& status) override;
@@ -25,13 +27,10 @@ class Store final : public Operation {
   void Finish() override;
 
  private:
-  void Begin() override;
-
   const StoreCallback done_;
-  cache::Cache& cache_;
-  cache::Chain chain_;
-
-  std::unique_ptr<cache::Writer> writer_;
+  const uint64_t number_ = counters().pending_stores.Add();
+  // Made at once, so that a purge also stops a store that is still waiting.
+  std::optional<cache::Writer> writer_;
   std::deque<std::vector<cache::Writer::Reservation>> flights_;
   absl::Status failure_;
 };

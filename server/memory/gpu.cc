@@ -11,12 +11,12 @@
 #include "common/limits.h"
 #include "common/text.h"
 #include "server/memory/allocator.h"
+#include "server/memory/budget.h"
 
 namespace kvdepot::memory {
 namespace {
 
 constexpr uint64_t kSmallestPool = 8 * kMiB;
-constexpr uint64_t kContextBytes = 600 * kMiB;  // About; it depends on the GPU and the driver.
 
 int NumaNodeOf(int ordinal) {
   std::array<char, 32> bus_id{};
@@ -63,12 +63,17 @@ absl::Status TooFull(const Gpu& gpu, uint64_t needed) {
 absl::StatusOr<std::vector<Gpu>> VisibleGpus() {
   int count = 0;
   KVD_CUDA(cudaGetDeviceCount(&count));
+  int driver_version = 0;
+  KVD_CUDA(cudaDriverGetVersion(&driver_version));
   std::vector<Gpu> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     cudaDeviceProp properties{};
     KVD_CUDA(cudaGetDeviceProperties(&properties, ordinal));
     KVD_ASSIGN_OR_RETURN(std::string uuid, cuda::UuidOf(ordinal));
-    gpus.push_back({ordinal, std::move(uuid), properties.name, NumaNodeOf(ordinal)});
+    int mode = 0;
+    KVD_CUDA(cudaDeviceGetAttribute(&mode, cudaDevAttrComputeMode, ordinal));
+    gpus.push_back({ordinal, std::move(uuid), properties.name, NumaNodeOf(ordinal),
+                    mode == cudaComputeModeDefault, driver_version});
   }
   return gpus;
 }

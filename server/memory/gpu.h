@@ -17,6 +17,8 @@ struct Gpu {
   std::string uuid;
   std::string name;
   int numa_node = 0;
+  bool shareable = true;
+  int driver_version = 0;
 };
 
 // Creates no context. Fails if the driver is missing or shows no GPU.

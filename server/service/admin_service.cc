@@ -1,50 +1,194 @@
 #include "server/service/admin_service.h"
 
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
+#include <absl/synchronization/notification.h>
+#include <spdlog/spdlog.h>
+
 #include "common/status.h"
+#include "common/text.h"
+#include "proto/rpc.h"
+#include "server/service/admin_streams.h"
+#include "server/service/logging.h"
+#include "server/service/reports.h"
 
 namespace kvdepot::service {
+namespace {
 
-grpc::Status AdminService::GetStatus(grpc::ServerContext* /*context*/,
-                                     const v1::GetStatusRequest* /*request*/,
-                                     v1::GetStatusResponse* response) {
-  const depot::Depot::Report report = depot_.GetReport();
-  const depot::Counters& live = depot_.counters();
-  response->set_version(KVDEPOT_VERSION);
-  response->set_boot_id(boot_id_);
-  response->set_uptime_seconds((cache::Clock::now() - start_) / std::chrono::seconds(1));
+// Each takes a thread, and some must be left for other calls.
+constexpr int kMostWatchers = 16;
+constexpr size_t kMostQuotas = 4096;
 
-  v1::HostPoolStatus& pool = *response->mutable_host_pool();
-  pool.set_capacity_bytes(report.host_pool.capacity_bytes);
-  pool.set_ready_bytes(report.host_pool.ready_bytes);
-  pool.set_pinned_bytes(report.host_pool.pinned_bytes);
-  pool.set_used_bytes(report.host_pool.used_bytes);
-  pool.set_error(MessageOf(report.host_pool.error));
-
-  for (const transfer::DeviceInfo& info : report.gpus) {
-    v1::GpuStatus& gpu = *response->add_gpus();
-    gpu.set_uuid(info.uuid);
-    gpu.set_name(info.name);
-    gpu.set_pool_bytes(info.pool_bytes);
+absl::StatusOr<depot::Selection> Parse(const v1::Selection& message) {
+  if (message.all()) return depot::Selection();
+  if (!message.tenant().empty()) return depot::Selection{.tenant = message.tenant()};
+  std::set<Key> ids;
+  for (const std::string& hex : message.namespaces().ids()) {
+    const std::optional<Key> id = KeyFromHex(hex);
+    if (!id) return InvalidArgument("{} is no namespace id; give all 32 digits", Quote(hex));
+    ids.insert(*id);
   }
+  if (ids.empty()) return InvalidArgument("nothing is selected; set namespaces, tenant or all");
+  return depot::Selection{.namespaces = std::move(ids)};
+}
 
-  v1::Holdings& holdings = *response->mutable_holdings();
-  holdings.set_instances(report.instances);
-  holdings.set_attachments(report.attachments);
-  holdings.set_mapped_bytes(live.mapped_bytes);
-  holdings.set_objects(report.cache.objects);
-  holdings.set_pinned_objects(report.cache.pinned_objects);
-  holdings.set_leases(report.leases);
-  holdings.set_pending_transfers(live.pending_transfers);
+std::string Describe(const v1::Selection& selection) {
+  if (selection.has_tenant()) return "tenant " + Quote(selection.tenant());
+  if (selection.all()) return "everything";
+  return "namespaces " + Quote(absl::StrJoin(selection.namespaces().ids(), " "));
+}
 
-  v1::Counters& counters = *response->mutable_counters();
-  counters.set_lookup_tokens(live.lookup_tokens);
-  counters.set_hit_tokens(live.hit_tokens);
-  counters.set_loaded_bytes(live.loaded_bytes);
-  counters.set_stored_bytes(live.stored_bytes);
-  counters.set_failed_transfers(live.failed_transfers);
-  counters.set_shed_objects(live.shed_objects);
-  counters.set_evicted_objects(report.cache.evicted_objects);
-  return grpc::Status::OK;
+}  // namespace
+
+absl::Status AdminService::Check(const Context& context, Right right) const {
+  const auto header = context.client_metadata().find("authorization");
+  return Authorise(daemon_.settings, door_, right,
+                   header == context.client_metadata().end()
+                       ? std::string_view()
+                       : std::string_view(header->second.data(), header->second.size()));
+}
+
+grpc::Status AdminService::Read(const Context& context, absl::FunctionRef<void()> read) const {
+  const absl::Status allowed = Check(context, Right::kRead);
+  if (allowed.ok()) read();
+  return rpc::ToGrpc(allowed);
+}
+
+grpc::Status AdminService::Change(const Context& context, const std::string& what,
+                                  absl::FunctionRef<absl::Status()> change) const {
+  if (const absl::Status allowed = Check(context, Right::kChange); !allowed.ok()) {
+    return rpc::ToGrpc(allowed);
+  }
+  spdlog::info("an operator {} asks to {}",
+               door_ == Door::kTcp ? "at " + Quote(context.peer()) : "on the admin socket", what);
+  return rpc::ToGrpc(change());
+}
+
+grpc::Status AdminService::GetStatus(Context* context, const v1::GetStatusRequest* /*request*/,
+                                     v1::GetStatusResponse* response) {
+  return Read(*context, [&] { *response = ReportStatus(daemon_); });
+}
+
+grpc::Status AdminService::ListWorkers(Context* context, const v1::ListWorkersRequest* /*request*/,
+                                       v1::ListWorkersResponse* response) {
+  return Read(*context, [&] { *response = ReportWorkers(depot_); });
+}
+
+grpc::Status AdminService::ListNamespaces(Context* context,
+                                          const v1::ListNamespacesRequest* /*request*/,
+                                          v1::ListNamespacesResponse* response) {
+  return Read(*context, [&] { *response = ReportNamespaces(depot_); });
+}
+
+grpc::Status AdminService::GetSettings(Context* context, const v1::GetSettingsRequest* /*request*/,
+                                       v1::GetSettingsResponse* response) {
+  return Read(*context, [&] { *response = ReportSettings(daemon_.settings); });
+}
+
+grpc::Status AdminService::Diagnose(Context* context, const v1::DiagnoseRequest* /*request*/,
+                                    v1::DiagnoseResponse* response) {
+  return Read(*context, [&] { *response = ReportDiagnosis(daemon_.settings); });
+}
+
+grpc::Status AdminService::WatchEvents(Context* context, const v1::WatchEventsRequest* request,
+                                       grpc::ServerWriter<v1::WatchEventsResponse>* stream) {
+  const absl::Cleanup leave = [this] { --watchers_; };
+  if (++watchers_ > kMostWatchers) {
+    return {grpc::RESOURCE_EXHAUSTED,
+            fmt::format("{} readers are watching events, which is the limit", kMostWatchers)};
+  }
+  return Read(*context, [&] { StreamEvents(depot_, *request, *context, *stream); });
+}
+
+grpc::Status AdminService::RunOnLedger(const Context& context, const char* name, LedgerJob job,
+                                       const v1::Selection& selection,
+                                       ProgressStream& stream) const {
+  return Change(context, fmt::format("{} {}", name, Describe(selection)), [&]() -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(const depot::Selection parsed, Parse(selection));
+    ProgressWriter progress(context, stream);
+    return (depot_.ledger().*job)(parsed, std::ref(progress));
+  });
+}
+
+grpc::Status AdminService::Purge(Context* context, const v1::Selection* request,
+                                 ProgressStream* stream) {
+  return RunOnLedger(*context, "purge", &depot::Ledger::Purge, *request, *stream);
+}
+
+grpc::Status AdminService::Pin(Context* context, const v1::Selection* request,
+                               ProgressStream* stream) {
+  return RunOnLedger(*context, "pin", &depot::Ledger::Pin, *request, *stream);
+}
+
+grpc::Status AdminService::Unpin(Context* context, const v1::Selection* request,
+                                 ProgressStream* stream) {
+  return RunOnLedger(*context, "unpin", &depot::Ledger::Unpin, *request, *stream);
+}
+
+grpc::Status AdminService::Flush(Context* context, const v1::FlushRequest* /*request*/,
+                                 ProgressStream* stream) {
+  return Change(*context, "flush", [&] {
+    ProgressWriter progress(*context, *stream);
+    return depot_.Flush(std::ref(progress));
+  });
+}
+
+grpc::Status AdminService::Drain(Context* context, const v1::DrainRequest* /*request*/,
+                                 ProgressStream* stream) {
+  return Change(*context, "drain", [&] {
+    ProgressWriter progress(*context, *stream);
+    return depot_.Drain(std::ref(progress));
+  });
+}
+
+grpc::Status AdminService::Resume(Context* context, const v1::ResumeRequest* /*request*/,
+                                  v1::ResumeResponse* /*response*/) {
+  return Change(*context, "resume", [&] {
+    depot_.Resume();
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status AdminService::SetQuota(Context* context, const v1::SetQuotaRequest* request,
+                                    v1::TenantStatus* response) {
+  const std::string& name = request->tenant();
+  std::optional<uint64_t> quota;
+  if (request->has_quota_bytes()) quota = request->quota_bytes();
+  const std::string what =
+      fmt::format("set the quota of {} to {}", Quote(name), quota ? FormatBytes(*quota) : "none");
+  return Change(*context, what, [&]() -> absl::Status {
+    KVD_RETURN_IF_ERROR(CheckIsTenant(daemon_.settings, name));
+    const auto tenants = depot_.cache().GetReport().tenants;
+    if (tenants.size() >= kMostQuotas && !tenants.contains(name)) {
+      return absl::ResourceExhaustedError("there are too many tenants; lift unused quotas");
+    }
+    depot_.cache().SetQuota(name, quota);
+    *response = ReportTenant(name, depot_.cache().GetReport().tenants[name]);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status AdminService::DetachWorker(Context* context, const v1::DetachWorkerRequest* request,
+                                        v1::DetachWorkerResponse* /*response*/) {
+  return Change(*context, fmt::format("detach worker {}", request->id()), [&] {
+    Key token{};
+    for (const auto& attachment : depot_.Attachments()) {
+      if (attachment->holder.attachment == request->id()) token = attachment->token;
+    }
+    const auto unmapped = std::make_shared<absl::Notification>();
+    if (!depot_.Detach(token, [unmapped] { unmapped->Notify(); }).ok()) {
+      return absl::NotFoundError(
+          fmt::format("there is no worker {}; `kvdepot workers` lists them", request->id()));
+    }
+    unmapped->WaitForNotification();
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status AdminService::SetLogLevel(Context* context, const v1::SetLogLevelRequest* request,
+                                       v1::SetLogLevelResponse* /*response*/) {
+  return Change(*context, "set the log level to " + Quote(request->level()),
+                [&] { return service::SetLogLevel(request->level()); });
 }
 
 }  // namespace kvdepot::service

@@ -5,6 +5,7 @@
 #include "common/hash.h"
 #include "common/sockets.h"
 #include "common/status.h"
+#include "server/service/access.h"
 #include "server/service/attach_messages.h"
 #include "server/service/messages.h"
 
@@ -20,7 +21,8 @@ void AttachCall::Open(const Service& service) {
   const absl::StatusOr<v1::AttachResponse> response = Attach(service);
   request = {};
   if (!response.ok()) {
-    spdlog::warn("refused a worker: {}", MessageOf(response.status()));
+    const std::string cause = MessageOf(response.status());
+    if (service.refusals.IsNews(cause)) spdlog::warn("refused a worker: {}", cause);
     Finish(response.status());
     return;
   }
@@ -30,12 +32,17 @@ void AttachCall::Open(const Service& service) {
 }
 
 absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
-  std::vector<UniqueFd> claimed;
+  DescriptorSocket::Delivery delivery;
   if (!request.descriptor_ticket().empty()) {
     KVD_ASSIGN_OR_RETURN(const Key ticket,
                          ParseKey(request.descriptor_ticket(), "descriptor_ticket"));
-    KVD_ASSIGN_OR_RETURN(claimed, service.descriptors.Claim(ticket));
+    KVD_ASSIGN_OR_RETURN(delivery, service.descriptors.Claim(ticket));
   }
+  KVD_ASSIGN_OR_RETURN(depot::Identity identity, IdentityOf(request));
+  identity.process = delivery.sender;
+  KVD_ASSIGN_OR_RETURN(identity.tenant, VerifyTenant(service.settings, identity, request.token()));
+
+  std::vector<UniqueFd>& claimed = delivery.descriptors;
   if (request.has_process_descriptor()) {
     if (request.process_descriptor() >= claimed.size()) {
       return InvalidArgument("process_descriptor is {}, but descriptor_ticket has {} descriptors",
@@ -46,6 +53,7 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
   KVD_ASSIGN_OR_RETURN(memory::Region mailbox, ImportMailbox(request, claimed));
   KVD_ASSIGN_OR_RETURN(depot::AttachRequest imported,
                        Import(request, claimed, service.depot.devices()));
+  imported.identity = std::move(identity);
   KVD_ASSIGN_OR_RETURN(const auto attachment, service.depot.Attach(std::move(imported)));
   token_ = attachment->token;
   if (mailbox.start) {

@@ -5,9 +5,11 @@
 #include <optional>
 
 #include "kvdepot/v1/cache.grpc.pb.h"
+#include "server/config/settings.h"
 #include "server/depot/depot.h"
 #include "server/service/descriptor_socket.h"
 #include "server/service/early_starter.h"
+#include "server/service/logging.h"
 #include "server/service/rpc_loop.h"
 
 namespace kvdepot::service {
@@ -21,6 +23,8 @@ class AttachCall : public std::enable_shared_from_this<AttachCall> {
     depot::Depot& depot;
     DescriptorSocket& descriptors;
     EarlyStarters& early_starters;
+    const config::Settings& settings;
+    RepeatFilter& refusals;
     const std::string& boot_id;
   };
 

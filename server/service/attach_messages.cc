@@ -20,27 +20,6 @@ absl::Status CheckName(const char* field, const std::string& name) {
                          limits::kNameBytes);
 }
 
-absl::StatusOr<depot::Identity> IdentityOf(const v1::AttachRequest& message) {
-  const v1::Namespace& name_space = message.namespace_();
-  KVD_RETURN_IF_ERROR(CheckName("namespace.model", name_space.model()));
-  KVD_RETURN_IF_ERROR(CheckName("namespace.revision", name_space.revision()));
-  KVD_RETURN_IF_ERROR(CheckName("tenant", message.tenant()));
-  KVD_RETURN_IF_ERROR(CheckName("instance", message.instance()));
-  KVD_RETURN_IF_ERROR(
-      CheckCount("namespace.attributes", name_space.attributes_size(), limits::kAttributes));
-  depot::Identity identity{.name_space = {.model = name_space.model(),
-                                          .revision = name_space.revision(),
-                                          .ranks = std::max(name_space.ranks(), 1U)},
-                           .tenant = message.tenant(),
-                           .instance = message.instance()};
-  for (const auto& [name, value] : name_space.attributes()) {
-    KVD_RETURN_IF_ERROR(CheckName("a key of namespace.attributes", name));
-    KVD_RETURN_IF_ERROR(CheckName("a value of namespace.attributes", value));
-    identity.name_space.attributes.emplace(name, value);
-  }
-  return identity;
-}
-
 absl::StatusOr<int> Descriptor(std::span<const UniqueFd> descriptors, uint32_t number) {
   if (number < descriptors.size()) return descriptors[number].get();
   return InvalidArgument(
@@ -150,11 +129,31 @@ absl::StatusOr<Layout> LayoutOf(const v1::Layout& message,
 
 }  // namespace
 
+absl::StatusOr<depot::Identity> IdentityOf(const v1::AttachRequest& message) {
+  const v1::Namespace& name_space = message.namespace_();
+  KVD_RETURN_IF_ERROR(CheckName("namespace.model", name_space.model()));
+  KVD_RETURN_IF_ERROR(CheckName("namespace.revision", name_space.revision()));
+  KVD_RETURN_IF_ERROR(CheckName("tenant", message.tenant()));
+  KVD_RETURN_IF_ERROR(CheckName("instance", message.instance()));
+  KVD_RETURN_IF_ERROR(
+      CheckCount("namespace.attributes", name_space.attributes_size(), limits::kAttributes));
+  depot::Identity identity{.name_space = {.model = name_space.model(),
+                                          .revision = name_space.revision(),
+                                          .ranks = std::max(name_space.ranks(), 1U)},
+                           .tenant = message.tenant(),
+                           .instance = message.instance()};
+  for (const auto& [name, value] : name_space.attributes()) {
+    KVD_RETURN_IF_ERROR(CheckName("a key of namespace.attributes", name));
+    KVD_RETURN_IF_ERROR(CheckName("a value of namespace.attributes", value));
+    identity.name_space.attributes.emplace(name, value);
+  }
+  return identity;
+}
+
 absl::StatusOr<depot::AttachRequest> Import(const v1::AttachRequest& message,
                                             std::span<const UniqueFd> descriptors,
                                             depot::Devices& devices) {
   depot::AttachRequest request{.rank = message.rank(), .chunk_tokens = message.chunk_tokens()};
-  KVD_ASSIGN_OR_RETURN(request.identity, IdentityOf(message));
   KVD_ASSIGN_OR_RETURN(request.memory, ImportMemory(message, descriptors, devices));
   if (message.has_layout()) {
     KVD_ASSIGN_OR_RETURN(request.layout, LayoutOf(message.layout(), request.memory.regions));

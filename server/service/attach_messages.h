@@ -11,8 +11,11 @@
 
 namespace kvdepot::service {
 
-// `descriptors` are those under the message's ticket. Every tensor of the result has been checked
-// against the true size of its region. Slow.
+// Who the message claims to be.
+absl::StatusOr<depot::Identity> IdentityOf(const v1::AttachRequest& message);
+
+// All but the identity. `descriptors` are those under the message's ticket. Every tensor of the
+// result has been checked against the true size of its region. Slow.
 absl::StatusOr<depot::AttachRequest> Import(const v1::AttachRequest& message,
                                             std::span<const UniqueFd> descriptors,
                                             depot::Devices& devices);

@@ -2,9 +2,10 @@
 
 #include "common/thread_pool.h"
 #include "kvdepot/v1/cache.grpc.pb.h"
-#include "server/depot/depot.h"
+#include "server/service/daemon.h"
 #include "server/service/descriptor_socket.h"
 #include "server/service/early_starter.h"
+#include "server/service/logging.h"
 #include "server/service/rpc_loop.h"
 
 namespace kvdepot::service {
@@ -12,8 +13,8 @@ namespace kvdepot::service {
 // The workers' service: hands each call to the depot.
 class CacheService {
  public:
-  CacheService(depot::Depot& depot, DescriptorSocket& descriptors, std::string boot_id)
-      : depot_(depot), descriptors_(descriptors), boot_id_(std::move(boot_id)) {}
+  CacheService(Daemon& daemon, DescriptorSocket& descriptors)
+      : daemon_(daemon), depot_(daemon.depot), descriptors_(descriptors) {}
 
   grpc::Service* service() { return &service_; }
 
@@ -27,9 +28,10 @@ class CacheService {
   absl::StatusOr<v1::LookupResponse> Lookup(const v1::LookupRequest& request);
   absl::StatusOr<v1::ReleaseResponse> Release(const v1::ReleaseRequest& request);
 
+  const Daemon& daemon_;
   depot::Depot& depot_;
   DescriptorSocket& descriptors_;
-  const std::string boot_id_;
+  RepeatFilter refusals_;  // For the attacher alone.
   EarlyStarters early_starters_;
   v1::Cache::AsyncService service_;
   ThreadPool attacher_{1};

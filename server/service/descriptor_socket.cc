@@ -44,12 +44,17 @@ DescriptorSocket::~DescriptorSocket() {
   thread_.join();
 }
 
-absl::StatusOr<std::vector<UniqueFd>> DescriptorSocket::Claim(const Key& ticket) {
+absl::StatusOr<DescriptorSocket::Delivery> DescriptorSocket::Claim(const Key& ticket) {
   const absl::MutexLock lock(&mutex_);
   for (Connection& connection : connections_) {
     if (connection.ticket != ticket || connection.claimed) continue;
     connection.claimed = true;
-    return std::exchange(connection.descriptors, {});
+    ucred sender{};
+    socklen_t bytes = sizeof sender;
+    if (getsockopt(connection.socket.get(), SOL_SOCKET, SO_PEERCRED, &sender, &bytes) != 0) {
+      return SystemError("cannot tell who sent descriptor_ticket");
+    }
+    return Delivery{sender, std::exchange(connection.descriptors, {})};
   }
   return absl::NotFoundError(
       "descriptor_ticket is unknown or used; keep its connection open until Attach has answered");

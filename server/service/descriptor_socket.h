@@ -2,10 +2,12 @@
 
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
+#include <sys/socket.h>
 
 #include <chrono>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -19,11 +21,16 @@ namespace kvdepot::service {
 // attach request claims them. docs/protocol.md has the exchange. Thread-safe.
 class DescriptorSocket {
  public:
+  struct Delivery {
+    std::optional<ucred> sender;        // As the kernel tells it.
+    std::vector<UniqueFd> descriptors;  // In the order in which they came.
+  };
+
   static absl::StatusOr<std::unique_ptr<DescriptorSocket>> Listen(const std::string& path);
   ~DescriptorSocket();
 
-  // In the order in which they came. A ticket works once.
-  absl::StatusOr<std::vector<UniqueFd>> Claim(const Key& ticket);
+  // A ticket works once.
+  absl::StatusOr<Delivery> Claim(const Key& ticket);
 
  private:
   struct Connection {

@@ -11,18 +11,21 @@ grpc::Status HealthService::Check(grpc::ServerContext* /*context*/, const Reques
 
 grpc::Status HealthService::Watch(grpc::ServerContext* context, const Request* request,
                                   grpc::ServerWriter<Response>* writer) {
-  writer->Write(StateOf(request->service()));
-  while (!stopping_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
-    if (context->IsCancelled()) return grpc::Status::CANCELLED;
+  std::optional<Response::ServingStatus> last;
+  for (bool stopping = false; !context->IsCancelled();
+       stopping = stopping_.WaitForNotificationWithTimeout(absl::Milliseconds(250))) {
+    const Response now = StateOf(request->service());
+    if (std::exchange(last, now.status()) != now.status()) writer->Write(now);
+    if (stopping) return grpc::Status::OK;
   }
-  writer->Write(StateOf(request->service()));
-  return grpc::Status::OK;
+  return grpc::Status::CANCELLED;
 }
 
 HealthService::Response HealthService::StateOf(const std::string& service) const {
   Response response;
-  if (service.empty() || service == "kvdepot.v1.Cache" || service == "kvdepot.v1.Admin") {
-    response.set_status(stopping_.HasBeenNotified() ? Response::NOT_SERVING : Response::SERVING);
+  if (service.empty() || service == "kvdepot.v1.Cache") {
+    const bool serving = !stopping_.HasBeenNotified() && (service.empty() || daemon_.IsReady());
+    response.set_status(serving ? Response::SERVING : Response::NOT_SERVING);
   } else {
     response.set_status(Response::SERVICE_UNKNOWN);
   }

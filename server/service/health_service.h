@@ -3,15 +3,19 @@
 #include <absl/synchronization/notification.h>
 
 #include "grpc/health/v1/health.grpc.pb.h"
+#include "server/service/daemon.h"
 
 namespace kvdepot::service {
 
-// The standard gRPC health service. The one built into gRPC brings threads that poll every socket,
+// The standard gRPC health service: the empty name is for liveness, and kvdepot.v1.Cache for
+// readiness. The one built into gRPC brings threads that poll every socket,
 // and each worker's call would then wake one of those before it reached ours.
 class HealthService final : public grpc::health::v1::Health::Service {
  public:
   using Request = grpc::health::v1::HealthCheckRequest;
   using Response = grpc::health::v1::HealthCheckResponse;
+
+  explicit HealthService(const Daemon& daemon) : daemon_(daemon) {}
 
   // Reports NOT_SERVING from now on, and ends all watches.
   void Stop() { stopping_.Notify(); }
@@ -24,6 +28,7 @@ class HealthService final : public grpc::health::v1::Health::Service {
  private:
   Response StateOf(const std::string& service) const;
 
+  const Daemon& daemon_;
   absl::Notification stopping_;
 };
 

@@ -13,16 +13,36 @@
 namespace kvdepot::service {
 namespace {
 
-absl::Status MakeFolder(const std::string& socket) {
-  const std::filesystem::path folder = std::filesystem::path(socket).parent_path();
-  std::error_code error;
-  if (!folder.empty()) std::filesystem::create_directories(folder, error);
-  if (error) {
-    return absl::FailedPreconditionError(
-        fmt::format("cannot make the folder {}: {}; choose another --socket",
-                    Quote(folder.string()), error.message()));
+std::array<std::string, 3> SocketsAt(const std::string& socket) {
+  return {socket, DescriptorSocketPath(socket), AdminSocketPath(socket)};
+}
+
+// With `passable`, others can get to the sockets, whose own permissions then decide. A folder that
+// the operator has made is left as it is.
+absl::Status MakeFolder(const std::string& socket, bool passable) {
+  std::filesystem::path folder;
+  for (const std::filesystem::path& part : std::filesystem::path(socket).parent_path()) {
+    folder /= part;
+    if (mkdir(folder.c_str(), 0700) == 0) {
+      if (passable) chmod(folder.c_str(), 0711);
+    } else if (errno != EEXIST) {
+      return absl::FailedPreconditionError(
+          MessageOf(SystemError("cannot make the folder " + Quote(folder.string()))) +
+          "; choose another --socket");
+    }
   }
-  return CheckSocketFolder(socket);
+  KVD_RETURN_IF_ERROR(CheckSocketFolder(socket));
+  if (passable && socket == DefaultSocketPath()) chmod(folder.c_str(), 0711);
+  return absl::OkStatus();
+}
+
+absl::Status OpenToGroup(const std::string& path, std::optional<gid_t> group, const char* key) {
+  if (!group || (lchown(path.c_str(), -1, *group) == 0 && chmod(path.c_str(), 0660) == 0)) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(fmt::format(
+      "{}: {}; add the daemon's user to that group", key,
+      MessageOf(SystemError(fmt::format("cannot give {} to group {}", Quote(path), *group)))));
 }
 
 absl::Status RemoveSocket(const std::string& path) {
@@ -37,9 +57,9 @@ absl::Status RemoveSocket(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<SocketFiles>> SocketFiles::Claim(const std::string& socket) {
-  KVD_RETURN_IF_ERROR(UnixAddress(DescriptorSocketPath(socket)).status());
-  KVD_RETURN_IF_ERROR(MakeFolder(socket));
+absl::StatusOr<std::unique_ptr<SocketFiles>> SocketFiles::Claim(const std::string& socket,
+                                                                const config::Access& access) {
+  KVD_RETURN_IF_ERROR(MakeFolder(socket, access.group || access.admin_group));
   const std::string lock_path = socket + ".lock";
   UniqueFd lock(open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
   if (!lock.valid()) return SystemError("cannot open " + Quote(lock_path));
@@ -47,14 +67,18 @@ absl::StatusOr<std::unique_ptr<SocketFiles>> SocketFiles::Claim(const std::strin
     return absl::AlreadyExistsError(fmt::format(
         "another kvdepotd is serving at {}; stop it, or choose another --socket", Quote(socket)));
   }
-  KVD_RETURN_IF_ERROR(RemoveSocket(socket));
-  KVD_RETURN_IF_ERROR(RemoveSocket(DescriptorSocketPath(socket)));
+  for (const std::string& path : SocketsAt(socket)) KVD_RETURN_IF_ERROR(RemoveSocket(path));
   return std::unique_ptr<SocketFiles>(new SocketFiles(socket, std::move(lock)));
 }
 
 SocketFiles::~SocketFiles() {
-  RemoveSocket(socket_).IgnoreError();
-  RemoveSocket(DescriptorSocketPath(socket_)).IgnoreError();
+  for (const std::string& path : SocketsAt(socket_)) RemoveSocket(path).IgnoreError();
+}
+
+absl::Status OpenSocketsToGroups(const std::string& socket, const config::Access& access) {
+  KVD_RETURN_IF_ERROR(OpenToGroup(socket, access.group, "access.group"));
+  KVD_RETURN_IF_ERROR(OpenToGroup(DescriptorSocketPath(socket), access.group, "access.group"));
+  return OpenToGroup(AdminSocketPath(socket), access.admin_group, "access.admin_group");
 }
 
 }  // namespace kvdepot::service

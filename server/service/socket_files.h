@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/unique_fd.h"
+#include "server/config/settings.h"
 
 namespace kvdepot::service {
 
@@ -14,7 +15,8 @@ namespace kvdepot::service {
 class SocketFiles {
  public:
   // Makes the folder if need be, and removes stale sockets.
-  static absl::StatusOr<std::unique_ptr<SocketFiles>> Claim(const std::string& socket);
+  static absl::StatusOr<std::unique_ptr<SocketFiles>> Claim(const std::string& socket,
+                                                            const config::Access& access);
   // Removes the sockets. The lock file stays, or two daemons could each lock a file of that name.
   ~SocketFiles();
 
@@ -25,5 +27,8 @@ class SocketFiles {
   const std::string socket_;
   const UniqueFd lock_;
 };
+
+// The sockets are made for their owner alone. Once they exist, this lets the groups in.
+absl::Status OpenSocketsToGroups(const std::string& socket, const config::Access& access);
 
 }  // namespace kvdepot::service

@@ -21,6 +21,8 @@ struct DeviceInfo {
   std::string name;
   int numa_node = memory::kAnyNode;
   uint64_t pool_bytes = 0;
+  bool shareable = true;   // Its compute mode lets two processes use it.
+  int driver_version = 0;  // The CUDA version that its driver supports: 1000 x major + 10 x minor.
 };
 
 // Where a worker's memory is, and the queues that copy to and from it.

@@ -11,7 +11,7 @@ namespace kvdepot::transfer {
 namespace {
 
 DeviceInfo InfoOf(const memory::Gpu& gpu, uint64_t pool_bytes) {
-  return {.uuid = gpu.uuid, .name = gpu.name, .numa_node = gpu.numa_node, .pool_bytes = pool_bytes};
+  return {gpu.uuid, gpu.name, gpu.numa_node, pool_bytes, gpu.shareable, gpu.driver_version};
 }
 
 class GpuDevice final : public Device {

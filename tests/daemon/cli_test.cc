@@ -1,38 +1,20 @@
 // The programs, run as a user runs them.
 
 #include <csignal>
-#include <nlohmann/json.hpp>
 
 #include "tests/support/daemon_test.h"
+#include "tests/support/programs.h"
 
 namespace kvdepot::test {
 namespace {
 
-using nlohmann::json;
 using testing::HasSubstr;
-
-struct Result {
-  int code = -1;
-  std::string output;
-  std::string errors;
-};
-
-Result RunProgram(std::vector<std::string> arguments) {
-  arguments[0] = harness::ProgramPath(arguments[0]);
-  const auto process = Must(harness::Process::Start(arguments));
-  return {process->Wait(absl::Minutes(2)).value_or(-1), process->output(), process->errors()};
-}
-
-json JsonOf(const Result& result) {
-  EXPECT_EQ(result.code, 0) << result.errors;
-  return json::parse(result.output);
-}
 
 class CliPrograms : public DaemonTest {};
 ON_BOTH_BACK_ENDS(CliPrograms);
 
 TEST_P(CliPrograms, TheDemoVerifiesEveryByte) {
-  const json report = JsonOf(
+  const Json report = JsonOf(
       RunProgram({"kvdepot", "demo", "--json", "--tokens", "300", "--backend", NameOf(backend())}));
   EXPECT_EQ(report["backend"], NameOf(backend()));
   EXPECT_EQ(report["tokens_stored"], 288);
@@ -60,7 +42,7 @@ TEST_P(CliPrograms, TheDemosWorkerFailsOnAWrongByte) {
 
 TEST_P(CliPrograms, TheBenchmarkReportsRatios) {
   for (const char* addresses : {"blocks", "slots", "scattered"}) {
-    const json report = JsonOf(RunProgram({"kvdepot-bench", "transfer", "--json", "--tokens", "64",
+    const Json report = JsonOf(RunProgram({"kvdepot-bench", "transfer", "--json", "--tokens", "64",
                                            "--heads", "1", "--rounds", "1", "--busy", "--addresses",
                                            addresses, "--backend", NameOf(backend())}));
     EXPECT_EQ(report["backend"], NameOf(backend()));
@@ -81,7 +63,7 @@ TEST_P(CliPrograms, StatusShowsWhatTheDaemonHolds) {
   EXPECT_EQ(table.code, 0);
   EXPECT_THAT(table.output, HasSubstr("128 KiB of 16 MiB used"));
   EXPECT_THAT(table.output, HasSubstr("128 of 256 tokens hit (50.0%)"));
-  const json report = JsonOf(RunProgram({"kvdepot", "--json", "--socket", socket(), "status"}));
+  const Json report = JsonOf(RunProgram({"kvdepot", "--json", "--socket", socket(), "status"}));
   EXPECT_EQ(report["holdings"]["objects"], 8);
   EXPECT_EQ(report["host_pool"]["used_bytes"], 8 * kSmallModel.block_bytes());
   EXPECT_EQ(report["gpus"].size(), backend() == Backend::kCuda ? 1 : 0);

@@ -15,9 +15,11 @@
   if (const absl::Status gpu = ::kvdepot::harness::FindGpu().status(); !gpu.ok()) \
   GTEST_SKIP() << "needs a GPU: " << gpu.message()
 
-// Instantiates a suite for the host and a GPU; for a GPU alone; or for each path of a GPU too.
+// Instantiates a suite for the host and a GPU; for either alone; or for each path of a GPU too.
 #define ON_BOTH_BACK_ENDS(suite) \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(kCpu, kCuda), testing::PrintToStringParamName())
+#define ON_THE_HOST(suite) \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(kCpu), testing::PrintToStringParamName())
 #define ON_A_GPU(suite) \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(kCuda), testing::PrintToStringParamName())
 #define ON_EVERY_PATH(suite)                                                         \

@@ -1,13 +1,24 @@
 #include "server/config/settings.h"
 
-#include "client/harness/process.h"
-#include "common/text.h"
+#include "client/harness/private_daemon.h"
+#include "common/files.h"
+#include "server/config/keys.h"
 #include "tests/support/checks.h"
 
 namespace kvdepot::test {
 namespace {
 
-using config::ParseSettings;
+absl::StatusOr<config::Settings> Parse(const std::string& text,
+                                       const config::Overrides& flags = {}) {
+  const auto scratch = Must(harness::PrivateDaemon::Create(text));
+  return config::ReadSettings(scratch->folder() / "settings.yaml", flags);
+}
+
+std::map<std::string, std::string> ValuesOf(const config::Settings& settings) {
+  std::map<std::string, std::string> values;
+  for (const config::ShownSetting& shown : config::Show(settings)) values[shown.key] = shown.value;
+  return values;
+}
 
 TEST(CliSettings, SizesAreReadAsPeopleWriteThem) {
   for (const char* text :
@@ -23,22 +34,54 @@ TEST(CliSettings, SizesAreReadAsPeopleWriteThem) {
 }
 
 TEST(CliSettings, TheExampleFileHoldsTheDefaults) {
-  const config::Settings read =
-      Must(config::ReadSettings(harness::ProgramPath("../share/kvdepot/kvdepot.yaml")));
-  const auto values = [](const config::Settings& s) {
-    return std::tuple(s.socket, s.reserved_gpus, s.depot.host_pool_bytes,
-                      s.depot.host_segment_bytes, s.depot.lease_time, s.depot.transfer.path,
-                      s.depot.transfer.gpu_pool_bytes, s.depot.transfer.cpu_threads);
-  };
-  EXPECT_EQ(values(read), values(config::Settings()));
+  const std::string path = harness::ProgramPath("../share/kvdepot/kvdepot.yaml");
+  EXPECT_EQ(ValuesOf(Must(config::ReadSettings(path))), ValuesOf({}));
+
+  const std::string text = Must(ReadSmallFile(path));
+  config::Settings settings;
+  for (const config::Setting& setting : config::KeysOf(settings)) {
+    if (setting.form == config::Setting::Form::kSecret) continue;
+    EXPECT_THAT(text, testing::HasSubstr(setting.key.substr(setting.key.rfind('.') + 1) + ": "));
+  }
+}
+
+TEST(CliSettings, AFlagReplacesWhatTheFileSays) {
+  const config::Settings settings =
+      Must(Parse("host_pool.size: 1GiB\nlease_time: 5s\ngpu_pool.reserve: [GPU-1]",
+                 {{"host_pool.size", "64 GB"}, {"gpu_pool.reserve", "GPU-2,GPU-3"}}));
+  EXPECT_EQ(settings.depot.host_pool_bytes, 64'000'000'000);
+  EXPECT_EQ(ValuesOf(settings)["host_pool.size"], "64 GB");
+  EXPECT_EQ(settings.depot.lease_time, std::chrono::seconds(5));
+  EXPECT_THAT(settings.reserved_gpus, testing::ElementsAre("GPU-2", "GPU-3"));
+  EXPECT_THAT(Parse("", {{"lease_time", "soon"}}),
+              FailsWith(StatusCode::kInvalidArgument, "--lease-time: \"soon\" is not a duration"));
+}
+
+TEST(CliSettings, OnlyLoopbackAddressesNeedNoTls) {
+  for (const char* address : {"7471", "localhost:7471", "127.8.9.10:7471", "'[::1]:7471'"}) {
+    EXPECT_EQ(Must(Parse(fmt::format("tcp.admin: {}", address))).tcp.admin->port, 7471);
+  }
+  for (const char* address : {"':7471'", "0.0.0.0:7471", "'[::]:7471'", "192.0.2.1:7471"}) {
+    for (const char* key : {"admin", "metrics"}) {
+      EXPECT_THAT(Parse(fmt::format("tcp:\n  token: 0123456789abcdef\n  {}: {}", key, address)),
+                  FailsWith(StatusCode::kInvalidArgument, fmt::format("line 3: tcp.{}: ", key)));
+    }
+  }
+}
+
+TEST(CliSettings, TenantsMayHaveAnyNames) {
+  const config::Settings settings =
+      Must(Parse("tenants:\n  a.b:\n    quota: 1g\n    users: [root, '7']\n  é:\n"));
+  EXPECT_EQ(settings.tenants.size(), 2);
+  EXPECT_EQ(settings.tenants.at("a.b").quota_bytes, kGiB);
+  EXPECT_THAT(settings.tenants.at("a.b").users, testing::ElementsAre(0, 7));
 }
 
 TEST(CliSettings, AByteOrderMarkLineEndsAndQuotesChangeNothing) {
   const config::Settings settings =
-      Must(ParseSettings("\xEF\xBB\xBFhost_pool:\r\n  size: '2 GiB'\r\nlease_time: "
-                         "1m30s\r\ntransfer: {cpu_threads: \"3\"}\r\n"
-                         "gpu_pool.reserve: [GPU-1, GPU-2]\r\n",
-                         "file"));
+      Must(Parse("\xEF\xBB\xBFhost_pool:\r\n  size: '2 GiB'\r\nlease_time: "
+                 "1m30s\r\ntransfer: {cpu_threads: \"3\"}\r\n"
+                 "gpu_pool.reserve: [GPU-1, GPU-2]\r\n"));
   EXPECT_EQ(settings.depot.host_pool_bytes, 2 * kGiB);
   EXPECT_EQ(settings.depot.lease_time, std::chrono::seconds(90));
   EXPECT_EQ(settings.depot.transfer.cpu_threads, 3);
@@ -46,11 +89,10 @@ TEST(CliSettings, AByteOrderMarkLineEndsAndQuotesChangeNothing) {
 }
 
 TEST(CliSettings, ALoneCarriageReturnEndsAComment) {
-  EXPECT_EQ(
-      Must(ParseSettings("# sizes\rhost_pool:\r  size: 2GiB\r", "file")).depot.host_pool_bytes,
-      2 * kGiB);
+  EXPECT_EQ(Must(Parse("# sizes\rhost_pool:\r  size: 2GiB\r")).depot.host_pool_bytes, 2 * kGiB);
 }
 
+// Failure case 31.
 TEST(CliSettings, AMistakeIsRefusedWithItsLineAndTheFix) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"\nhostpool:\n  size: 1G",
@@ -65,10 +107,25 @@ TEST(CliSettings, AMistakeIsRefusedWithItsLineAndTheFix) {
       {"gpu_pool.reserve: [0]", "nvidia-smi -L"},
       {"socket: [a", "not valid YAML"},
       {"a: " + std::string(100'000, '['), "not valid YAML"},
-      {std::string(kMiB, '#'), "cannot be a settings file"},
+      {std::string(kMiB, '#'), "cannot be the right file"},
+      {"size: 1G", "did you mean host_pool.size?"},
+      {"tenant:\n  a: {}", "did you mean tenants?"},
+      {"tenants:\n  a:\n    qouta: 1G",
+       "line 3: \"tenants.a.qouta\" is not a setting; did you mean tenants.a.quota?"},
+      {"tenants:\n  a:\n  a:", "line 3: \"tenants.a\" is set twice, first on line 2"},
+      {"tenants: [a, b]", "each as `NAME:`"},
+      {"tenants: {a: {users: []}}", "the list is empty"},
+      {"tenants: {a: {users: no-such-user}}", "there is no user"},
+      {"tenants: {a: {token: short}}", "openssl rand"},
+      {"tcp: {token: 0123456789abcdef, token_file: x}", "is set twice"},
+      {"tcp.token_file: /dev/zero", "cannot be the right file"},
+      {"tcp.admin: example.org:80", "not an IP address and a port"},
+      {"tcp.key: settings.yaml", "set tcp.certificate too"},
+      {"tcp: {key: settings.yaml, certificate: settings.yaml}", "has no certificate"},
+      {"socket: ~/kv.sock", "write the whole path"},
   };
   for (const auto& [text, message] : cases) {
-    EXPECT_THAT(ParseSettings(text, "file"), FailsWith(StatusCode::kInvalidArgument, message));
+    EXPECT_THAT(Parse(text), FailsWith(StatusCode::kInvalidArgument, message));
   }
 }
 

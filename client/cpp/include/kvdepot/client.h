@@ -25,7 +25,8 @@ namespace kvdepot {
 struct ClientOptions {
   std::string socket;  // Empty for the daemon's default.
   Namespace name_space;
-  std::string tenant;
+  std::string tenant;    // Empty for the one that the token or the user is bound to, or "default".
+  std::string token;     // The tenant's secret, if the daemon's settings give it one.
   std::string instance;  // One name for all of an engine's ranks and its scheduler.
   uint32_t rank = 0;
   uint32_t chunk_tokens = 0;  // 0 for the least common multiple of the groups' tokens per block.
@@ -89,7 +90,7 @@ class Client {
   // Cancels what is pending, and gives the daemon two seconds to let go of the memory.
   ~Client();
 
-  // Returns why it is not attached; early, if the daemon has refused the options as invalid.
+  // Returns why it is not attached; early, if the daemon has refused the options or this user.
   absl::Status WaitUntilAttached(std::chrono::milliseconds timeout) const;
 
   // Tokens under one key.

@@ -1,0 +1,17 @@
+// Reads the small files that people name in settings and flags.
+
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+
+namespace kvdepot {
+
+// Fails for a file that is too large to hold settings or a certificate.
+absl::StatusOr<std::string> ReadSmallFile(const std::string& path);
+
+// One line of printable ASCII, without what an editor may have put around it.
+absl::StatusOr<std::string> ReadSecretFile(const std::string& path);
+
+}  // namespace kvdepot

@@ -1,0 +1,103 @@
+// What the cache holds: objects, on the shelves of their spaces, which belong to tenants.
+
+#pragma once
+
+#include <absl/container/btree_set.h>
+#include <absl/container/flat_hash_set.h>
+
+#include <bit>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "kvdepot/key.h"
+#include "server/cache/prefix_match.h"
+#include "server/memory/allocator.h"
+
+namespace kvdepot::cache {
+
+// The objects of one transfer group of one shard.
+struct Space {
+  Key id{};  // Covers all the rest, and the layout.
+  Reach reach;
+  uint64_t object_bytes = 0;
+  std::string tenant;
+  Key name_space{};
+  uint32_t shard = 0;
+  uint32_t group = 0;
+};
+
+struct Shelf;
+
+// The stored bytes of one chunk, transfer group and shard. They never change.
+class Object {
+ public:
+  Object(Shelf& shelf, const Key& key, const Key& parent, uint32_t position,
+         memory::Allocation bytes)
+      : shelf_(shelf), key_(key), parent_(parent), bytes_(std::move(bytes)), position_(position) {}
+
+  const Shelf& shelf() const { return shelf_; }
+  const Key& key() const { return key_; }
+  const Key& parent() const { return parent_; }
+  uint32_t position() const { return position_; }
+  const memory::Allocation& bytes() const { return bytes_; }
+
+ private:
+  friend class Index;
+  friend struct GoesFirst;
+
+  Shelf& shelf_;
+  const Key key_;
+  const Key parent_;
+  const memory::Allocation bytes_;
+  uint64_t last_use_ = 0;
+  const uint32_t position_;
+  uint32_t pins_ = 0;
+  uint32_t children_ = 0;
+  bool holds_parent_ = false;
+  bool spare_ = true;
+  bool held_ = false;  // By the operator.
+};
+
+// The order of eviction.
+struct GoesFirst {
+  bool operator()(const Object* a, const Object* b) const;
+};
+
+struct Tenant {
+  std::optional<uint64_t> quota_bytes;
+  uint64_t bytes = 0;
+  size_t shelves = 0;
+  absl::btree_set<Object*, GoesFirst> evictable;
+};
+
+// The objects of one space since it was last purged.
+struct Shelf {
+  // Lets the table hold objects and be searched by key.
+  struct ByKey {
+    using is_transparent = void;
+
+    static const Key& KeyOf(const Key& key) { return key; }
+    static const Key& KeyOf(const std::unique_ptr<Object>& object) { return object->key(); }
+
+    size_t operator()(const auto& item) const {
+      const auto words = std::bit_cast<std::array<uint64_t, 2>>(KeyOf(item));
+      return absl::HashOf(words[0], words[1]);
+    }
+    bool operator()(const auto& a, const auto& b) const { return KeyOf(a) == KeyOf(b); }
+  };
+
+  Object* Find(const Key& key) const {
+    const auto found = objects.find(key);
+    return found == objects.end() ? nullptr : found->get();
+  }
+
+  const Space space;
+  Tenant& tenant;
+  absl::flat_hash_set<std::unique_ptr<Object>, ByKey, ByKey> objects;
+  size_t held_objects = 0;
+  size_t users = 0;     // Writers and sweeps, which keep it even while it is empty.
+  bool purged = false;  // Nobody finds it or adds to it any more.
+};
+
+}  // namespace kvdepot::cache

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "server/cache/cache.h"
+
+namespace kvdepot::cache {
+
+// Goes over the objects that some spaces hold at its construction, a few at a time, so that
+// workers' calls get through in between. This is how an operator changes the cache. Not
+// thread-safe.
+class Sweep {
+ public:
+  using Filter = std::function<bool(const Space&)>;
+  enum class Action {
+    kList,
+    kHold,  // Keeps the objects from eviction.
+    kRelease,
+    kPurge,  // They are out of sight once it is constructed; stores under way add nothing more.
+  };
+
+  Sweep(Cache& cache, const Filter& filter, Action action);
+  // Does what is left of the work.
+  ~Sweep();
+
+  bool done() const { return shelf_ == shelves_.size(); }
+  // Requires that it is not done. For a list, returns the events that stored the objects.
+  std::vector<Event> Step();
+
+  uint64_t total_objects() const { return total_objects_; }
+  uint64_t swept_objects() const { return swept_objects_; }
+  uint64_t swept_bytes() const { return swept_bytes_; }
+
+ private:
+  Cache& cache_;
+  const Action action_;
+  OpenShelves shelves_;
+  std::vector<std::vector<Key>> keys_;  // What is left of each shelf.
+  size_t shelf_ = 0;
+  uint64_t total_objects_ = 0;
+  uint64_t swept_objects_ = 0;
+  uint64_t swept_bytes_ = 0;
+};
+
+}  // namespace kvdepot::cache

@@ -1,0 +1,161 @@
+#include "server/config/setting.h"
+
+#include <absl/strings/numbers.h>
+#include <arpa/inet.h>
+#include <grp.h>
+#include <pwd.h>
+
+#include "common/files.h"
+
+namespace kvdepot::config {
+namespace {
+
+// A user's or a group's id, from its number or its name.
+template <typename Entry, auto kFind, auto kId>
+absl::StatusOr<uint32_t> ReadId(const Value& value, const char* kind) {
+  uint32_t id = 0;
+  if (absl::SimpleAtoi(value.text(), &id) && id != UINT32_MAX) return id;
+  Entry entry{};
+  Entry* found = nullptr;
+  std::vector<char> strings(64 * kKiB);
+  kFind(value.text().c_str(), &entry, strings.data(), strings.size(), &found);
+  if (found != nullptr) return found->*kId;
+  return InvalidArgument("there is no {} {} here; create it, or give its number", kind,
+                         Quote(value.text()));
+}
+
+std::string ShowId(uint32_t id) { return std::to_string(id); }
+
+absl::StatusOr<Address> ReadAddress(const Value& value) {
+  const std::string& text = value.text();
+  const size_t colon = text.rfind(':');
+  std::string host = colon == std::string::npos ? "localhost" : text.substr(0, colon);
+  if (host == "localhost") host = "127.0.0.1";
+  if (host.empty()) host = "0.0.0.0";
+
+  uint32_t port = 0;
+  if (absl::SimpleAtoi(text.substr(colon + 1), &port) && port <= UINT16_MAX) {
+    if (in_addr ip{}; inet_pton(AF_INET, host.c_str(), &ip) == 1) {
+      return Address{host, static_cast<uint16_t>(port), ntohl(ip.s_addr) >> 24 == IN_LOOPBACKNET};
+    }
+    const std::string inner = host.substr(1, host.size() - 2);
+    if (in6_addr ip{}; host == "[" + inner + "]" && inet_pton(AF_INET6, inner.c_str(), &ip) == 1) {
+      return Address{inner, static_cast<uint16_t>(port), IN6_IS_ADDR_LOOPBACK(&ip)};
+    }
+  }
+  return InvalidArgument("{} is not an IP address and a port; write it like 127.0.0.1:7471",
+                         Quote(text));
+}
+
+absl::StatusOr<File> ReadFile(const Value& value) {
+  File file;
+  KVD_ASSIGN_OR_RETURN(file.path, value.AsPath());
+  KVD_ASSIGN_OR_RETURN(file.text, ReadSmallFile(file.path));
+  return file;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Value::AsPath() const {
+  if (text().empty() || text().find('\0') != std::string::npos) {
+    return InvalidArgument("{} is not a path", Quote(text()));
+  }
+  if (text().starts_with("~/")) {
+    return InvalidArgument("{} starts with ~, which only a shell knows; write the whole path",
+                           Quote(text()));
+  }
+  return (folder / text()).string();
+}
+
+absl::StatusOr<uint64_t> ReadSize(const Value& value, uint64_t least) {
+  KVD_ASSIGN_OR_RETURN(const uint64_t bytes, ParseBytes(value.text()));
+  if (bytes >= least) return bytes;
+  return InvalidArgument("{} is only {}; give at least {}, with its unit", Quote(value.text()),
+                         FormatBytes(bytes), FormatBytes(least));
+}
+
+std::string ShowSize(uint64_t bytes) {
+  const std::initializer_list<std::pair<uint64_t, const char*>> units = {
+      {kKiB * kGiB, "TiB"}, {1'000'000'000'000, "TB"}, {kGiB, "GiB"}, {1'000'000'000, "GB"},
+      {kMiB, "MiB"},        {1'000'000, "MB"},         {kKiB, "KiB"}};
+  for (const auto& [size, unit] : units) {
+    if (bytes > 0 && bytes % size == 0) return fmt::format("{} {}", bytes / size, unit);
+  }
+  return fmt::format("{} B", bytes);
+}
+
+absl::StatusOr<uint64_t> ReadCount(const Value& value, uint64_t least, uint64_t most) {
+  uint64_t count = 0;
+  if (absl::SimpleAtoi(value.text(), &count) && count >= least && count <= most) return count;
+  return InvalidArgument("{} is not a whole number from {} to {}", Quote(value.text()), least,
+                         most);
+}
+
+Setting Duration(Name name, std::chrono::milliseconds& variable, absl::Duration most) {
+  const auto parse = [most](const Value& value) -> absl::StatusOr<std::chrono::milliseconds> {
+    KVD_ASSIGN_OR_RETURN(const absl::Duration time, ParseDuration(value.text()));
+    if (time >= absl::Milliseconds(1) && time <= most) return absl::ToChronoMilliseconds(time);
+    return InvalidArgument("{} is out of range; give from 1ms to {}", Quote(value.text()),
+                           absl::FormatDuration(most));
+  };
+  return Plain(std::move(name), variable, parse, [](std::chrono::milliseconds time) {
+    return absl::FormatDuration(absl::FromChrono(time));
+  });
+}
+
+Setting Group(Name name, std::optional<gid_t>& variable) {
+  const auto parse = [](const Value& value) {
+    return ReadId<group, getgrnam_r, &group::gr_gid>(value, "group");
+  };
+  return Plain(std::move(name), variable, parse, ShowId);
+}
+
+Setting Users(Name name, std::vector<uid_t>& variable) {
+  const auto parse = [](const Value& value) {
+    return ReadId<passwd, getpwnam_r, &passwd::pw_uid>(value, "user");
+  };
+  Setting setting = List(std::move(name), variable, parse, ShowId);
+  setting.read = [read = setting.read](const Value& value) {
+    return value.items.empty() ? InvalidArgument("the list is empty; name a user, or leave it out")
+                               : read(value);
+  };
+  return setting;
+}
+
+Setting Listener(Name name, std::optional<Address>& variable) {
+  return Plain(std::move(name), variable, ReadAddress, std::mem_fn(&Address::text));
+}
+
+Setting TextFile(Name name, std::optional<File>& variable) {
+  return Plain(std::move(name), variable, ReadFile, std::mem_fn(&File::path));
+}
+
+Setting Secret(Name name, std::string& variable, size_t least_length) {
+  const auto parse = [least_length](const Value& value) -> absl::StatusOr<std::string> {
+    const std::string& text = value.text();
+    if (text.size() >= least_length && text.size() <= limits::kNameBytes &&
+        std::ranges::all_of(text, absl::ascii_isprint)) {
+      return text;
+    }
+    return InvalidArgument(
+        "it must be from {} to {} printable ASCII characters; `openssl rand -hex 16` makes one",
+        least_length, limits::kNameBytes);
+  };
+  Setting setting = Plain(std::move(name), variable, parse, [](const std::string& secret) {
+    return secret.empty() ? "" : "(hidden)";
+  });
+  setting.form = Setting::Form::kSecret;
+  return setting;
+}
+
+Setting FileOf(const Setting& secret) {
+  const auto read = [read_secret = secret.read](const Value& value) -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(const std::string path, value.AsPath());
+    KVD_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile(path));
+    return Within("the text of " + Quote(path), read_secret({{text}}));
+  };
+  return {secret.key + "_file", "A file with " + secret.help, read, secret.show,
+          Setting::Form::kSecretFile};
+}
+
+}  // namespace kvdepot::config

@@ -1,0 +1,66 @@
+#include "server/service/admin_streams.h"
+
+#include <absl/time/clock.h>
+
+#include "common/hash.h"
+
+namespace kvdepot::service {
+namespace {
+
+constexpr size_t kEventsInAMessage = 4096;
+
+v1::WatchEventsResponse ToMessage(const cache::EventFeed::Batch& batch) {
+  constexpr std::array kKinds = {v1::Event::KIND_STORED, v1::Event::KIND_EVICTED,
+                                 v1::Event::KIND_PURGED};
+  v1::WatchEventsResponse response;
+  response.set_lost_events(batch.lost);
+  for (const cache::Event& event : batch.events) {
+    v1::Event& message = *response.add_events();
+    message.set_kind(kKinds.at(static_cast<size_t>(event.kind)));
+    message.set_namespace_id(HexOf(event.name_space));
+    message.set_shard(event.shard);
+    message.set_group(event.group);
+    if (event.kind != cache::Event::Kind::kPurged) message.set_key(std::string(BytesOf(event.key)));
+    if (event.position > 0) message.set_parent_key(std::string(BytesOf(event.parent)));
+    message.set_position(event.position);
+  }
+  return response;
+}
+
+}  // namespace
+
+bool ProgressWriter::operator()(const depot::Milestone& milestone) {
+  latest_.set_objects(milestone.objects);
+  latest_.set_bytes(milestone.bytes);
+  latest_.set_total_objects(milestone.total_objects);
+  latest_.set_waiting_for(milestone.waiting_for);
+  if (const cache::Clock::time_point now = cache::Clock::now(); now >= next_write_) {
+    next_write_ = now + kPeriod;
+    stream_.Write(latest_);
+  }
+  return !context_.IsCancelled();
+}
+
+void StreamEvents(depot::Depot& depot, const v1::WatchEventsRequest& request,
+                  const grpc::ServerContext& context,
+                  grpc::ServerWriter<v1::WatchEventsResponse>& stream) {
+  // It starts before the listing, so what changes meanwhile is put right afterwards.
+  cache::EventFeed::Reader reader(depot.cache().events());
+  if (!stream.Write({})) return;
+  if (request.include_cached()) {
+    cache::Sweep cached(
+        depot.cache(), [](const cache::Space& /*space*/) { return true; },
+        cache::Sweep::Action::kList);
+    while (!cached.done()) {
+      if (!stream.Write(ToMessage({.events = cached.Step()}))) return;
+    }
+  }
+  while (!context.IsCancelled()) {
+    const cache::EventFeed::Batch batch = reader.Next(kEventsInAMessage, absl::Milliseconds(250));
+    if (!batch.events.empty() && !stream.Write(ToMessage(batch))) return;
+    // Lets events gather, so that a store does not wake this thread for each object.
+    if (batch.events.size() < kEventsInAMessage) absl::SleepFor(absl::Milliseconds(2));
+  }
+}
+
+}  // namespace kvdepot::service

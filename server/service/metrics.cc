@@ -1,0 +1,114 @@
+#include "server/service/metrics.h"
+
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
+#include "server/service/reports.h"
+
+namespace kvdepot::service {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using prometheus::MetricType;
+
+class Page {
+ public:
+  // Starts a family, to which the samples after it belong.
+  Page& Counter(const char* name, const char* help) { return Add(name, help, MetricType::Counter); }
+  Page& Gauge(const char* name, const char* help) { return Add(name, help, MetricType::Gauge); }
+  Page& Histogram(const char* name, const char* help) {
+    return Add(name, help, MetricType::Histogram);
+  }
+
+  Page& Sample(uint64_t value, Labels labels = {}) {
+    const auto number = static_cast<double>(value);
+    families_.back().metric.push_back({std::move(labels), {number}, {number}});
+    return *this;
+  }
+  Page& Sample(const depot::Latency& latency, Labels labels) {
+    families_.back().metric.emplace_back(latency.Collect()).label = std::move(labels);
+    return *this;
+  }
+
+  std::string Render() const { return prometheus::TextSerializer().Serialize(families_); }
+
+ private:
+  Page& Add(const std::string& name, const char* help, MetricType type) {
+    families_.push_back({"kvdepot_" + name, help, type});
+    return *this;
+  }
+
+  std::vector<prometheus::MetricFamily> families_;
+};
+
+void AddTraffic(const v1::Counters& total, const depot::Counters& live, Page& page) {
+  page.Counter("lookup_tokens_total", "Tokens that lookups asked for.")
+      .Sample(total.lookup_tokens());
+  page.Counter("hit_tokens_total", "Tokens that lookups found, by the tier that had them.")
+      .Sample(total.hit_tokens(), {{"tier", "host"}});
+  page.Counter("transfer_bytes_total", "Bytes copied to and from workers.")
+      .Sample(total.loaded_bytes(), {{"operation", "load"}})
+      .Sample(total.stored_bytes(), {{"operation", "store"}});
+  page.Histogram("operation_seconds", "How long successful calls took, from their ordering points.")
+      .Sample(live.lookups, {{"operation", "lookup"}})
+      .Sample(live.loads, {{"operation", "load"}})
+      .Sample(live.stores, {{"operation", "store"}});
+  page.Counter("failed_transfers_total", "Loads and stores that were accepted and then failed.")
+      .Sample(total.failed_transfers());
+  page.Counter("shed_objects_total",
+               "Objects that stores dropped under overload or for lack of room.")
+      .Sample(total.shed_objects());
+  page.Counter("evicted_objects_total", "Objects evicted from the host pool.")
+      .Sample(total.evicted_objects());
+}
+
+void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
+  const v1::HostPoolStatus& pool = status.host_pool();
+  const v1::Holdings& now = status.holdings();
+  page.Gauge("tier_capacity_bytes", "The size of a tier.")
+      .Sample(pool.capacity_bytes(), {{"tier", "host"}});
+  page.Gauge("tier_used_bytes", "The part of a tier that is taken.")
+      .Sample(pool.used_bytes(), {{"tier", "host"}});
+  page.Gauge("host_pool_ready_bytes", "The part of the host pool that can be used so far.")
+      .Sample(pool.ready_bytes());
+  page.Gauge("gpu_pool_bytes", "The daemon's own pool on a GPU in use.");
+  for (const v1::GpuStatus& gpu : status.gpus())
+    page.Sample(gpu.pool_bytes(), {{"gpu", gpu.uuid()}});
+  page.Gauge("objects", "Objects in the host pool.").Sample(now.objects());
+  page.Gauge("leases", "Unexpired leases.").Sample(now.leases());
+  page.Gauge("pending_transfers", "Loads and stores that have not ended.")
+      .Sample(now.pending_transfers());
+  page.Gauge("workers", "Attached ranks and schedulers.").Sample(now.attachments());
+  page.Gauge("mapped_bytes", "Workers' memory that is mapped.").Sample(now.mapped_bytes());
+}
+
+// Only for the tenants that an operator has named.
+void AddTenants(const v1::GetStatusResponse& status, const config::Settings& settings, Page& page) {
+  page.Gauge("tenant_used_bytes", "The bytes of a tenant's objects in the host pool.");
+  for (const v1::TenantStatus& tenant : status.tenants()) {
+    if (!tenant.has_quota_bytes() && !settings.tenants.contains(tenant.name())) continue;
+    page.Sample(tenant.used_bytes(), {{"tenant", tenant.name()}});
+  }
+  page.Gauge("tenant_quota_bytes", "A tenant's quota.");
+  for (const v1::TenantStatus& tenant : status.tenants()) {
+    if (tenant.has_quota_bytes()) page.Sample(tenant.quota_bytes(), {{"tenant", tenant.name()}});
+  }
+}
+
+}  // namespace
+
+std::string RenderMetrics(const Daemon& daemon) {
+  const v1::GetStatusResponse status = ReportStatus(daemon);
+  Page page;
+  page.Gauge("build_info", "Always 1.").Sample(1, {{"version", status.version()}});
+  page.Gauge("uptime_seconds", "Time since the daemon started.").Sample(status.uptime_seconds());
+  page.Gauge("ready", "1 unless the daemon is starting or drained.")
+      .Sample(daemon.IsReady() ? 1 : 0);
+  page.Gauge("warnings", "Warnings that `kvdepot status` shows.").Sample(status.warnings_size());
+  AddTraffic(status.counters(), daemon.depot.counters(), page);
+  AddHoldings(status, page);
+  AddTenants(status, daemon.settings, page);
+  return page.Render();
+}
+
+}  // namespace kvdepot::service

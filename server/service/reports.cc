@@ -1,0 +1,172 @@
+#include "server/service/reports.h"
+
+#include "common/status.h"
+#include "proto/namespace_message.h"
+#include "server/config/keys.h"
+#include "server/doctor/checks.h"
+#include "server/service/logging.h"
+
+namespace kvdepot::service {
+namespace {
+
+uint64_t SecondsSince(cache::Clock::time_point start) {
+  return (cache::Clock::now() - start) / std::chrono::seconds(1);
+}
+
+std::string WarningOf(const depot::Account& account) {
+  const char* const advice =
+      account.lookup_tokens == 0
+          ? "nothing has looked it up, so check that the engine's scheduler is attached"
+          : "if its prompts do repeat, check that keys are equal in every process and run, that "
+            "all "
+            "ranks are attached, and that the pool holds a prompt until it comes again";
+  return fmt::format("namespace {:.8} ({}) has stored {} and never been hit; {}", HexOf(account.id),
+                     Quote(account.name_space.model), FormatBytes(account.stored_bytes), advice);
+}
+
+void FillPools(const depot::Depot::Report& report, v1::GetStatusResponse& status) {
+  v1::HostPoolStatus& pool = *status.mutable_host_pool();
+  pool.set_capacity_bytes(report.host_pool.capacity_bytes);
+  pool.set_ready_bytes(report.host_pool.ready_bytes);
+  pool.set_pinned_bytes(report.host_pool.pinned_bytes);
+  pool.set_used_bytes(report.host_pool.used_bytes);
+  pool.set_error(MessageOf(report.host_pool.error));
+
+  for (const transfer::DeviceInfo& info : report.gpus) {
+    v1::GpuStatus& gpu = *status.add_gpus();
+    gpu.set_uuid(info.uuid);
+    gpu.set_name(info.name);
+    gpu.set_pool_bytes(info.pool_bytes);
+  }
+}
+
+void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
+                v1::GetStatusResponse& status) {
+  v1::Holdings& holdings = *status.mutable_holdings();
+  holdings.set_instances(report.instances);
+  holdings.set_attachments(report.attachments);
+  holdings.set_mapped_bytes(live.mapped_bytes);
+  holdings.set_objects(report.cache.objects);
+  holdings.set_pinned_objects(report.cache.pinned_objects);
+  holdings.set_leases(report.leases);
+  holdings.set_pending_transfers(live.pending_transfers);
+
+  v1::Counters& counters = *status.mutable_counters();
+  counters.set_hit_tokens(live.hit_tokens);  // First, so that it is never above the next.
+  counters.set_lookup_tokens(live.lookup_tokens);
+  counters.set_loaded_bytes(live.loaded_bytes);
+  counters.set_stored_bytes(live.stored_bytes);
+  counters.set_failed_transfers(live.failed_transfers);
+  counters.set_shed_objects(live.shed_objects);
+  counters.set_evicted_objects(report.cache.evicted_objects);
+}
+
+}  // namespace
+
+v1::GetStatusResponse ReportStatus(const Daemon& daemon) {
+  v1::GetStatusResponse status;
+  status.set_version(KVDEPOT_VERSION);
+  status.set_boot_id(daemon.boot_id);
+  status.set_uptime_seconds(SecondsSince(daemon.start));
+  status.set_state(daemon.state());
+  status.set_log_level(GetLogLevel());
+  if (daemon.started) {
+    status.set_admin_address(daemon.admin_address);
+    status.set_metrics_address(daemon.metrics_address);
+  }
+
+  const depot::Depot::Report report = daemon.depot.GetReport();
+  FillPools(report, status);
+  FillCounts(report, daemon.depot.counters(), status);
+  for (const auto& [name, usage] : report.cache.tenants) {
+    *status.add_tenants() = ReportTenant(name, usage);
+  }
+  for (const depot::Ledger::Entry& entry : daemon.depot.ledger().List()) {
+    if (entry.unrewarded) status.add_warnings(WarningOf(*entry.account));
+  }
+  return status;
+}
+
+v1::TenantStatus ReportTenant(const std::string& name, const cache::Cache::TenantUsage& usage) {
+  v1::TenantStatus tenant;
+  tenant.set_name(name);
+  tenant.set_used_bytes(usage.bytes);
+  if (usage.quota_bytes) tenant.set_quota_bytes(*usage.quota_bytes);
+  return tenant;
+}
+
+v1::ListWorkersResponse ReportWorkers(depot::Depot& depot) {
+  v1::ListWorkersResponse list;
+  for (const auto& attachment : depot.Attachments()) {
+    const depot::Identity& identity = attachment->identity;
+    v1::Worker& worker = *list.add_workers();
+    worker.set_id(attachment->holder.attachment);
+    worker.set_tenant(identity.tenant);
+    worker.set_namespace_id(HexOf(attachment->account->id));
+    worker.set_model(identity.name_space.model);
+    worker.set_instance(identity.instance);
+    if (const auto rank = attachment->holder.rank) worker.set_rank(*rank);
+    if (const auto* device = attachment->memory.device) worker.set_gpu_uuid(device->info().uuid);
+    if (identity.process) worker.set_uid(identity.process->uid);
+    if (identity.process && identity.process->pid > 0) worker.set_pid(identity.process->pid);
+    worker.set_attached_seconds(SecondsSince(attachment->since));
+    worker.set_mapped_bytes(attachment->memory.bytes());
+    worker.set_pending_transfers(attachment->pending_transfers);
+    worker.set_loaded_bytes(attachment->loaded_bytes);
+    worker.set_stored_bytes(attachment->stored_bytes);
+  }
+  std::ranges::sort(*list.mutable_workers(), {}, &v1::Worker::id);
+  return list;
+}
+
+v1::ListNamespacesResponse ReportNamespaces(depot::Depot& depot) {
+  std::map<Key, uint64_t> workers;
+  for (const auto& attachment : depot.Attachments()) ++workers[attachment->account->id];
+
+  v1::ListNamespacesResponse list;
+  for (const auto& [account, usage, unrewarded] : depot.ledger().List()) {
+    v1::NamespaceStatus& status = *list.add_namespaces();
+    status.set_id(HexOf(account->id));
+    status.set_tenant(account->tenant);
+    *status.mutable_namespace_() = rpc::ToMessage(account->name_space);
+    status.set_workers(workers[account->id]);
+    status.set_objects(usage.objects);
+    status.set_used_bytes(usage.bytes);
+    status.set_pinned_bytes(usage.held_bytes);
+    status.set_hit_tokens(account->hit_tokens);
+    status.set_lookup_tokens(account->lookup_tokens);
+    status.set_loaded_bytes(account->loaded_bytes);
+    status.set_stored_bytes(account->stored_bytes);
+    status.set_idle_seconds(SecondsSince(account->last_use));
+  }
+  std::ranges::stable_sort(*list.mutable_namespaces(), std::greater(),
+                           &v1::NamespaceStatus::used_bytes);
+  return list;
+}
+
+v1::GetSettingsResponse ReportSettings(const config::Settings& settings) {
+  v1::GetSettingsResponse list;
+  for (const config::ShownSetting& shown : config::Show(settings)) {
+    v1::GetSettingsResponse::Setting& setting = *list.add_settings();
+    setting.set_key(Printable(shown.key));
+    setting.set_value(Printable(shown.value));
+    setting.set_origin(shown.origin);
+  }
+  return list;
+}
+
+v1::DiagnoseResponse ReportDiagnosis(const config::Settings& settings) {
+  constexpr std::array kResults = {"ok", "warning", "failed"};
+  v1::DiagnoseResponse diagnosis;
+  for (const doctor::Finding& found : doctor::Examine(settings)) {
+    v1::Finding& finding = *diagnosis.add_findings();
+    finding.set_check(found.check);
+    finding.set_result(kResults.at(static_cast<size_t>(found.result)));
+    finding.set_detail(found.detail);
+    finding.set_fix(found.fix);
+  }
+  diagnosis.set_gpu_bytes_to_leave(doctor::GpuBytesToLeave(settings));
+  return diagnosis;
+}
+
+}  // namespace kvdepot::service
