@@ -1,0 +1,19 @@
+# From the root of the repository: docker build -f deploy/Dockerfile -t kvdepot .
+#
+# The image has no CUDA libraries: the runtime is linked in, and the container toolkit mounts the driver.
+
+FROM debian:12-slim AS build
+WORKDIR /src
+COPY . .
+RUN KVDEPOT_CUDA=ON ./run dist programs
+
+FROM debian:12-slim
+COPY --from=build /src/dist /opt/kvdepot
+# A new volume takes its owner from the folder that it covers.
+RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin kvdepot \
+ && install -d -o kvdepot -g kvdepot /run/kvdepot /var/cache/kvdepot
+ENV PATH=/opt/kvdepot/bin:$PATH \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+HEALTHCHECK --interval=10s --start-period=2m CMD ["kvdepot", "health"]
+ENTRYPOINT ["kvdepotd", "--socket", "/run/kvdepot/kvdepot.sock"]

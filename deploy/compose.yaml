@@ -1,0 +1,46 @@
+# vLLM with kvdepot beside it: docker compose -f deploy/compose.yaml up
+name: kvdepot
+
+# Both containers must get the same GPUs.
+x-gpus: &gpus
+  resources:
+    reservations:
+      devices:
+        - { driver: nvidia, device_ids: ["0"], capabilities: [gpu] }
+
+services:
+  kvdepot:
+    build: { context: .., dockerfile: deploy/Dockerfile }
+    image: kvdepot
+    # It takes its share of the GPU before vLLM, which waits for it to be healthy, takes the rest.
+    command: [--host-pool-size=32GiB, --gpu-pool-reserve=all, --access-group=10001]
+    mem_limit: 34g
+    deploy: *gpus
+    volumes: ["sockets:/run/kvdepot"]
+    network_mode: none
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    restart: unless-stopped
+
+  vllm:
+    build: { context: .., dockerfile: deploy/Dockerfile.vllm }
+    image: vllm-kvdepot
+    command:
+      - ${MODEL:-Qwen/Qwen3-8B}
+      - --kv-transfer-config
+      - >-
+        {"kv_connector": "KvdepotConnector", "kv_connector_module_path": "kvdepot.vllm.connector",
+        "kv_role": "kv_both", "kv_connector_extra_config": {"socket": "/run/kvdepot/kvdepot.sock"}}
+    depends_on:
+      kvdepot: { condition: service_healthy }
+    deploy: *gpus
+    group_add: ["10001"]
+    volumes: ["sockets:/run/kvdepot", "models:/root/.cache/huggingface"]
+    shm_size: 2g # For vLLM's own processes.
+    ports: ["127.0.0.1:8000:8000"]
+
+volumes:
+  sockets:
+  models:

@@ -1,0 +1,59 @@
+# node: one daemon on each node, shared by the workers' pods there, which it outlives.
+# sidecar: a Deployment of `worker`, with a daemon in each pod.
+mode: node
+
+image:
+  # Built from deploy/Dockerfile.
+  repository: kvdepot
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The daemon's settings file; config/kvdepot.yaml explains each. The chart sets the socket, its group,
+# and with `metrics` the TCP settings.
+settings:
+  host_pool:
+    size: 64GiB
+  log:
+    format: json
+
+# A Secret whose keys appear in /etc/kvdepot/secrets, for the settings that name files.
+secretName: ""
+
+resources:
+  requests:
+    cpu: "2"
+  limits:
+    # The pool, a 64th of it for the index, and 1Gi. The daemon refuses a pool that does not fit.
+    memory: 66Gi
+
+gpu:
+  # The daemon must see its workers' GPUs without being given any of its own. By default it asks the
+  # NVIDIA runtime for all of the node's, and uses only those on which a worker attaches.
+  runtimeClassName: nvidia
+  # For a sidecar, a ResourceClaimTemplate instead: both containers then get exactly the pod's GPUs.
+  claimTemplateName: ""
+
+metrics:
+  # Needs tls.crt, tls.key, ca.crt and tcp.token in the Secret: no port is opened without them.
+  enabled: false
+  port: 7471
+  # For the Prometheus Operator.
+  podMonitor:
+    enabled: false
+    serverName: kvdepot # A name in the certificate.
+
+node:
+  # Workers' pods mount this folder, and add 10001 to their supplementalGroups.
+  socketFolder: /run/kvdepot
+
+worker:
+  replicas: 1
+  # For a sidecar: the worker's container. The chart adds the socket's folder, /run/kvdepot.
+  # examples/vllm-sidecar.yaml has one.
+  container: {}
+  volumes: []
+
+nodeSelector: {}
+tolerations:
+  - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }

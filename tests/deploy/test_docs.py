@@ -1,0 +1,60 @@
+"""Runs the shell blocks of each page as written, in order, in one shell.
+
+Each page has namespaces of its own, so the default socket and the ports are not the machine's.
+"""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from conftest import BUILD, ROOT, run
+
+# A block is left out if it has one of these. docs/deployment.md tells users so.
+CANNOT_RUN_HERE = re.compile(
+    "|".join(
+        [
+            r"\./run (test|demo)",  # This is part of the first, and the demo has tests of its own.
+            r"\b(docker|kubectl|systemctl|helm install)\b",
+            r"\bkvdepot-bench (kernels|transfer)\b",  # Take minutes; CliPrograms runs a small one.
+        ]
+    )
+)
+
+SANDBOX = """
+mkdir -p -m 700 /tmp/kvdepot-$(id -u)
+mount -t tmpfs -o mode=700 none /tmp/kvdepot-$(id -u)
+mount -t tmpfs none /run
+ip link set lo up
+exec bash -euo pipefail -xc "$0"
+"""
+
+
+def script_of(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return "".join(block for block in blocks if not CANNOT_RUN_HERE.search(block))
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if script_of(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_work_as_written(page, folder):
+    unshare = ["unshare", "-mpnf", "--kill-child", "--mount-proc"]
+    if subprocess.run([*unshare, "true"], check=False).returncode != 0:
+        pytest.skip("cannot make namespaces")
+    if "helm " in script_of(page) and not shutil.which("helm"):
+        pytest.skip("install helm, or micromamba")
+    for name in ("config", "deploy", "examples"):
+        shutil.copytree(ROOT / name, folder / name)
+    (folder / "build").symlink_to(BUILD)
+    # The build is what is under test, and has been made.
+    (folder / "run").write_text('#!/bin/sh\n[ "$*" = build ]\n')
+    (folder / "run").chmod(0o755)
+    run(*unshare, "sh", "-ec", SANDBOX, script_of(page), cwd=folder, stdin=subprocess.DEVNULL)
+
+
+def test_every_link_within_the_repository_has_its_file():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
