@@ -88,7 +88,8 @@ absl::Status CheckHealth(const HealthArguments& arguments, const Admin& admin, b
   };
   while (!healthy() && absl::Now() < deadline) {
     absl::SleepFor(absl::Milliseconds(50));
-    status = admin.Call(&Admin::Stub::GetStatus);
+    // A channel that has failed to connect waits for seconds before it tries again.
+    status = Admin(admin.target()).Call(&Admin::Stub::GetStatus);
   }
   KVD_RETURN_IF_ERROR(status.status());
   PrintResult(json, {{"state", status->state()}}, status->state());

@@ -20,9 +20,6 @@ bool IsLoopback(const std::string& address) {
 std::shared_ptr<grpc::Channel> ChannelTo(const AdminTarget& target) {
   grpc::ChannelArguments arguments = ChannelArguments();
   arguments.SetMaxReceiveMessageSize(-1);  // A list of namespaces can be long.
-  // For one who waits for the daemon to start.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 100);
   if (target.address.empty()) {
     return grpc::CreateCustomChannel(GrpcTarget(AdminSocketPath(target.socket)),
                                      grpc::InsecureChannelCredentials(), arguments);

@@ -31,6 +31,7 @@ class Admin {
 
   explicit Admin(AdminTarget target);
 
+  const AdminTarget& target() const { return target_; }
   // Quoted.
   std::string Where() const;
 
