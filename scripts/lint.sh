@@ -17,6 +17,7 @@ check_dependencies() {
   may_include server/layout "$kernels"
   may_include server/memory common
   may_include server/cache server/memory
+  may_include server/tiers server/memory
   may_include server/transfer "$kernels|server/(layout|memory)"
   may_include server/depot 'server/(cache|layout|memory|transfer)'
   may_include server/config server/depot/options

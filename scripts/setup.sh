@@ -5,6 +5,7 @@ build_packages=(
   libabsl-dev libcli11-dev libfmt-dev libgmock-dev libgrpc++-dev libgtest-dev libnuma-dev
   libprotobuf-dev libspdlog-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev
   libcpp-httplib-dev prometheus-cpp-dev
+  libhiredis-dev liburing-dev libxxhash-dev
   grpc-proto protobuf-compiler protobuf-compiler-grpc
 )
 lint_packages=(clang-format-16 clang-tidy-16 git shellcheck)

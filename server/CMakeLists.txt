@@ -20,6 +20,8 @@ kvdepot_library(transfer
   NO_CUDA_SOURCES transfer/no_gpu_device.cc
   LINKS kvdepot_kernels kvdepot_layout kvdepot_memory)
 
+add_subdirectory(tiers)
+
 kvdepot_library(depot
   SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc depot/operation.cc
           depot/registry.cc depot/store.cc depot/waiting_room.cc

@@ -1,0 +1,18 @@
+kvdepot_library(tiers
+  SOURCES ledger.cc record_format.cc
+          cluster/address.cc cluster/assembly.cc cluster/cluster_tier.cc cluster/connection.cc
+          cluster/format.cc cluster/link.cc cluster/probe.cc cluster/router.cc cluster/servers.cc
+          cluster/session.cc cluster/tokens.cc
+          disk/catalog.cc disk/disk_tier.cc disk/files.cc disk/folder.cc disk/format.cc
+          disk/index_file.cc disk/lane.cc disk/open.cc disk/thread_queue.cc disk/tokens.cc
+          disk/uring_queue.cc disk/writer.cc
+  LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set absl::node_hash_map
+        PkgConfig::hiredis PkgConfig::uring PkgConfig::xxhash)
+
+# Only some builds of xxHash can choose their instructions at run time.
+include(CheckSymbolExists)
+set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)
+check_symbol_exists(XXH3_64bits_update_dispatch xxh_x86dispatch.h KVDEPOT_XXH_DISPATCH)
+if(KVDEPOT_XXH_DISPATCH)
+  target_compile_definitions(kvdepot_tiers PRIVATE KVDEPOT_XXH_DISPATCH)
+endif()

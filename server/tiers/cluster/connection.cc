@@ -1,0 +1,104 @@
+// hiredis connects, and parses replies. The bytes move here, because its own sending copies a value
+// three times and can raise SIGPIPE, and its own receiving takes 16 KiB at a time.
+
+#include "server/tiers/cluster/connection.h"
+
+#include <hiredis/hiredis.h>
+#include <sys/socket.h>
+
+#include <iterator>
+
+#include "common/status.h"
+
+namespace kvdepot::tiers::cluster {
+namespace {
+
+constexpr size_t kReceiveBytes = 256 * kKiB;
+constexpr size_t kLongestReply = 4 * kMiB;
+
+absl::Status Broken(const std::string& cause) {
+  return absl::UnavailableError(cause + "; check the address, and that the server is running");
+}
+
+// For the result of send or recv.
+absl::StatusOr<bool> Moved(ssize_t bytes) {
+  if (bytes > 0) return true;
+  if (bytes == 0) return Broken("it closed the connection");
+  if (errno == EAGAIN || errno == EINTR) return false;
+  return Broken(std::generic_category().message(errno));
+}
+
+Reply ViewOf(const redisReply& reply) {
+  switch (reply.type) {
+    case REDIS_REPLY_NIL:
+      return {Reply::kNil};
+    case REDIS_REPLY_STRING:
+    case REDIS_REPLY_STATUS:
+      return {Reply::kText, {reply.str, reply.len}};
+    case REDIS_REPLY_INTEGER:
+      return {Reply::kNumber, {}, reply.integer};
+    case REDIS_REPLY_ERROR:
+      return {Reply::kError, {reply.str, reply.len}};
+    default:
+      return {Reply::kError, "a reply of an unexpected kind"};
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Connection> Connection::Open(const Address& address) {
+  Connection connection(redisConnectNonBlock(address.host.c_str(), address.port));
+  redisContext* const context = connection.context_.get();
+  if (context == nullptr) throw std::bad_alloc();
+  if (context->err != 0) return Broken(context->errstr);
+  context->reader->maxbuf = 0;  // Keeps its buffer between replies.
+  return connection;
+}
+
+Connection::Connection(redisContext* context) : context_(context, redisFree) {}
+
+int Connection::fd() const { return context_->fd; }
+
+void Connection::Append(const Command& command) {
+  output_.erase(0, std::exchange(sent_bytes_, 0));
+  fmt::format_to(std::back_inserter(output_), "*{}\r\n", command.words.size());
+  for (const std::string& word : command.words) {
+    const bool goes_on = command.record != nullptr && &word == &command.words.back();
+    fmt::format_to(std::back_inserter(output_), "${}\r\n{}",
+                   word.size() + (goes_on ? command.bytes : 0), word);
+    if (goes_on) {
+      command.record->memory->ForEachExtent(
+          command.offset, command.bytes, [&](memory::Extent part) {
+            output_.append(reinterpret_cast<const char*>(part.data()), part.size());
+          });
+    }
+    output_ += "\r\n";
+  }
+}
+
+absl::StatusOr<bool> Connection::Send() {
+  if (unsent_bytes() == 0) return false;
+  const ssize_t bytes = send(fd(), &output_[sent_bytes_], unsent_bytes(), MSG_NOSIGNAL);
+  if (bytes > 0) sent_bytes_ += bytes;
+  return Moved(bytes);
+}
+
+absl::StatusOr<bool> Connection::Receive(absl::FunctionRef<absl::Status(const Reply&)> on_reply) {
+  thread_local std::vector<char> buffer(kReceiveBytes);
+  const ssize_t bytes = recv(fd(), buffer.data(), buffer.size(), 0);
+  if (bytes <= 0) return Moved(bytes);
+
+  redisReader* const reader = context_->reader;
+  redisReaderFeed(reader, buffer.data(), bytes);
+  for (void* raw = nullptr; redisReaderGetReply(reader, &raw) == REDIS_OK;) {
+    if (raw == nullptr && reader->len - reader->pos > kLongestReply) break;
+    if (raw == nullptr) return true;
+    const std::unique_ptr<void, void (*)(void*)> reply(raw, freeReplyObject);
+    KVD_RETURN_IF_ERROR(on_reply(ViewOf(*static_cast<redisReply*>(raw))));
+  }
+  return absl::UnavailableError(
+      "its reply makes no sense; check that it is Valkey or Redis, on a port without TLS, and that "
+      "nothing else uses the key prefix");
+}
+
+}  // namespace kvdepot::tiers::cluster

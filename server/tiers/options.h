@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace kvdepot::tiers {
+
+enum class IoMode {
+  kAuto,      // io_uring and direct I/O, each where it is available.
+  kFallback,  // Threads and the page cache.
+};
+
+struct DiskOptions {
+  std::string path;                  // A folder, made if it is missing.
+  uint64_t bytes = 0;                // For all its files together. A change empties the tier.
+  uint64_t write_bytes_per_day = 0;  // An hour's share may go at once. 0 is no limit.
+  IoMode io = IoMode::kAuto;
+};
+
+struct ClusterOptions {
+  std::vector<std::string> addresses;  // HOST:PORT of one server, or of some nodes of a cluster.
+  std::string user;                    // Empty for the default user.
+  std::string password;                // Empty for none.
+  std::string key_prefix = "kvdepot";
+  std::chrono::milliseconds expiry = std::chrono::hours(24);    // From a record's last use.
+  std::chrono::milliseconds timeout = std::chrono::seconds(1);  // A server silent so long is down.
+};
+
+}  // namespace kvdepot::tiers
