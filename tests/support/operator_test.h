@@ -1,6 +1,7 @@
 #pragma once
 
 #include "client/cpp/admin.h"
+#include "common/status.h"
 #include "tests/support/daemon_test.h"
 #include "tests/support/programs.h"
 
