@@ -36,6 +36,7 @@ services:
     depends_on:
       kvdepot: { condition: service_healthy }
     deploy: *gpus
+    init: true # CUDA IPC needs PIDs that differ, and the daemon has 1.
     group_add: ["10001"]
     volumes: ["sockets:/run/kvdepot", "models:/root/.cache/huggingface"]
     shm_size: 2g # For vLLM's own processes.

@@ -44,7 +44,7 @@ install_deploy_tools() {
   if [[ ! -x $cache_dir/prometheus/usr/bin/promtool ]] && command -v apt-get >/dev/null; then
     # Only unpacked: to install it would start a service.
     mkdir -p "$cache_dir/prometheus"
-    (cd "$cache_dir/prometheus" && apt-get download -qq prometheus && dpkg -x ./*.deb . && rm ./*.deb)
+    (cd "$cache_dir/prometheus" && apt-get download -qq -o APT::Sandbox::User=root prometheus && dpkg -x ./*.deb . && rm ./*.deb)
   fi
   # Debian has no helm. Without it or micromamba, the chart's tests are skipped.
   if [[ ! -x $cache_dir/helm/bin/helm ]] && ! command -v helm >/dev/null && command -v micromamba >/dev/null; then

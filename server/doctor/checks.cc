@@ -67,7 +67,7 @@ Finding CheckProcessHandles() {
 }
 
 Finding CheckMemory(const config::Settings& settings) {
-  constexpr uint64_t kCudaLibraries = 512 * kMiB;
+  constexpr uint64_t kCudaLibraries = 256 * kMiB;
   const memory::HostBudget budget = settings.depot.budget();
   const memory::HostLimit limit = memory::FindHostLimit();
   const std::string detail = fmt::format("the daemon needs up to {}, against {}",

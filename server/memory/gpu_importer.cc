@@ -1,5 +1,7 @@
 #include "server/memory/gpu_importer.h"
 
+#include <unistd.h>
+
 #include <cstring>
 
 #include "common/cuda.h"
@@ -41,7 +43,7 @@ class VmmMapping {
 };
 
 // Running out of memory is the machine's fault; anything else is the request's.
-absl::Status Refuse(const absl::Status& cause, const std::string& field, const char* fix) {
+absl::Status Refuse(const absl::Status& cause, const std::string& field, const std::string& fix) {
   return {absl::IsResourceExhausted(cause) ? cause.code() : absl::StatusCode::kInvalidArgument,
           fmt::format("{}: {}; {}", field, MessageOf(cause), fix)};
 }
@@ -69,9 +71,13 @@ absl::StatusOr<Region> GpuImporter::Import(const IpcExport& exported) {
           cuda::Check(cudaIpcOpenMemHandle(&pointer, handle, cudaIpcMemLazyEnablePeerAccess),
                       "cudaIpcOpenMemHandle");
       !status.ok()) {
-    return Refuse(status, "cuda_ipc.handle",
-                  "it must come from live cudaMalloc memory on this GPU, in a process whose PID "
-                  "differs from the daemon's");
+    return Refuse(
+        status, "cuda_ipc.handle",
+        fmt::format(
+            "it must come from live cudaMalloc memory on this GPU, in a process whose PID is "
+            "not {}, as the daemon's is (in containers, share the PID namespace, or start the "
+            "worker under an init)",
+            getpid()));
   }
   auto closing = std::make_shared<bool>();
   opened_.emplace(exported.handle, Opened{exported.buffer_id, closing});

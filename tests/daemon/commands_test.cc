@@ -332,7 +332,7 @@ TEST_P(CliCommands, DoctorAndVersionAskTheDaemonIfThereIsOne) {
 
 TEST(CliWithoutADaemon, DoctorNamesEachFaultAndItsFix) {
   const auto scratch = Must(harness::PrivateDaemon::Create(
-      "host_pool.size: 900TiB\ngpu_pool.reserve: GPU-0\nsocket: /proc/nowhere/kv.sock"));
+      "host_pool.size: 900TiB\ngpu_pool.reserve: GPU-0\nsocket: settings.yaml/kv.sock"));
   const Result result = RunScript(R"(ulimit -n 1000; kvdepot doctor --config "$1")",
                                   {scratch->folder() / "settings.yaml"});
   EXPECT_THAT(result, Exits(1, "3 checks failed"));

@@ -56,9 +56,15 @@ TEST_P(FaultsContainer, ADaemonAndWorkersThatShareOnlyTheSocketFolderStoreAndLoa
   EXPECT_EQ(JsonOf(RoundTrip("exec", ""))["tokens"], 256);
 }
 
-TEST_P(FaultsContainer, TheyMayHaveEqualPids) {
+TEST_P(FaultsContainer, EqualPidsWorkUnlessCudaIpcForbidsThemAndThenTheErrorHasTheFix) {
   SKIP_WITHOUT_NAMESPACES();
-  EXPECT_EQ(JsonOf(RoundTrip("exec", "exec"))["tokens"], 256);
+  const Result result = RoundTrip("exec", "exec");
+  if (backend() == Backend::kCuda && result.code != 0) {
+    EXPECT_THAT(result.errors,
+                HasSubstr("whose PID is not 1, as the daemon's is (in containers, share"));
+  } else {
+    EXPECT_EQ(JsonOf(result)["tokens"], 256);
+  }
 }
 
 class FaultsMemoryLimit : public OperatorTest {};
@@ -108,7 +114,7 @@ TEST_P(FaultsMemoryLimit, ResidentMemoryStaysInBudgetHoweverSmallTheObjects) {
   }
   EXPECT_GT(resident, 128 * kMiB);
   // The pool, 256 bytes for each object, and the program; CUDA's libraries come on top.
-  EXPECT_LE(resident, (128 + 16 + 64 + (harness::FindGpu().ok() ? 512 : 0)) * kMiB);
+  EXPECT_LE(resident, (128 + 16 + 64 + (harness::FindGpu().ok() ? 256 : 0)) * kMiB);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "client/cpp/channel.h"
 #include "common/limits.h"
 #include "tests/support/daemon_test.h"
+#include "tests/support/programs.h"
 
 namespace kvdepot::test {
 namespace {
@@ -44,13 +45,23 @@ ON_BOTH_BACK_ENDS(FaultsLifecycle);
 TEST_P(FaultsLifecycle, HealthAndReflectionAreServedToTheOwnerOnly) {
   StartDaemon();
   EXPECT_TRUE(IsHealthy(socket()));
-  const std::string services = CallRaw(  // list_services: "*"
-      socket(), "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", "\x3a\x01*");
-  EXPECT_THAT(services, HasSubstr("kvdepot.v1.Cache"));
-  EXPECT_THAT(services, HasSubstr("kvdepot.v1.Admin"));
+  const auto services = [](const std::string& at) {  // list_services: "*"
+    return CallRaw(at, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+                   "\x3a\x01*");
+  };
+  EXPECT_THAT(services(socket()), HasSubstr("kvdepot.v1.Cache"));
+  EXPECT_THAT(services(socket() + ".admin"), HasSubstr("kvdepot.v1.Admin"));
+
+  const auto readiness = [this] {
+    return CallRaw(socket(), "/grpc.health.v1.Health/Check", "\x0a\x10kvdepot.v1.Cache");
+  };
+  EXPECT_EQ(readiness(), "\x08\x01");
+  EXPECT_EQ(RunProgram({"kvdepot", "--socket", socket(), "drain"}).code, 0);
+  EXPECT_EQ(readiness(), "\x08\x02");  // NOT_SERVING
+  EXPECT_TRUE(IsHealthy(socket()));
 
   using std::filesystem::perms;
-  for (const std::string& path : {socket(), socket() + ".fd"}) {
+  for (const std::string& path : {socket(), socket() + ".fd", socket() + ".admin"}) {
     EXPECT_EQ(std::filesystem::status(path).permissions() & ~perms::owner_all, perms::none);
   }
 }

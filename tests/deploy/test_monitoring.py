@@ -36,10 +36,14 @@ def test_promtool_accepts_the_metrics_and_the_docs_and_alerts_name_those_that_ex
     run("promtool", "check", "metrics", input=page)
     families = set(re.findall(r"^# TYPE (\w+)", page, re.MULTILINE))
     assert set(METRIC.findall((ROOT / "docs/monitoring.md").read_text())) == families
-    assert set(METRIC.findall((MONITORING / "alerts.yaml").read_text())) <= set(METRIC.findall(page))
+    assert set(METRIC.findall((MONITORING / "alerts.yaml").read_text())) <= set(
+        METRIC.findall(page)
+    )
 
 
-def test_prometheus_scrapes_it_and_every_query_of_the_dashboard_has_an_answer(daemon, folder, start):
+def test_prometheus_scrapes_it_and_every_query_of_the_dashboard_has_an_answer(
+    daemon, folder, start
+):
     settings = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
     settings["global"]["scrape_interval"] = "200ms"
     settings["rule_files"] = [str(MONITORING / "alerts.yaml")]

@@ -24,7 +24,9 @@ def render(values):
 
 def check_flags(*flags):
     """The daemon reads its flags and files as at start, and stops there."""
-    result = subprocess.run(["kvdepotd", *flags, "--report", "settings"], capture_output=True, check=False)
+    result = subprocess.run(
+        ["kvdepotd", *flags, "--report", "settings"], capture_output=True, check=False
+    )
     assert result.returncode == 0, result.stderr
 
 
@@ -32,13 +34,17 @@ def check_flags(*flags):
 @pytest.mark.parametrize("values", [[], METRICS, SIDECAR, SIDECAR + METRICS + CLAIM])
 def test_the_chart_gives_valid_objects_settings_and_probes(values, folder, start_daemon):
     objects = render(values)
-    (folder / "objects.yaml").write_text(yaml.safe_dump_all(o for k, o in objects.items() if k != "PodMonitor"))
+    (folder / "objects.yaml").write_text(
+        yaml.safe_dump_all(o for k, o in objects.items() if k != "PodMonitor")
+    )
     run("kubernetes-validate", "--strict", folder / "objects.yaml")
 
     (folder / "kvdepot.yaml").write_text(objects["ConfigMap"]["data"]["kvdepot.yaml"])
     (folder / "secrets").mkdir()
     (folder / "secrets/tcp.token").write_text("0123456789abcdef")
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=kvdepot -keyout tls.key -out tls.crt"
+    make = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=kvdepot -keyout tls.key -out tls.crt"
+    )
     run(*make.split(), cwd=folder / "secrets")
     run("kvdepot", "config", "check", folder / "kvdepot.yaml")
 
@@ -58,6 +64,7 @@ def test_a_sidecar_starts_first_and_shares_the_workers_gpus():
     pod = render(SIDECAR + CLAIM)["Deployment"]["spec"]["template"]["spec"]
     (sidecar,), (worker,) = pod["initContainers"], pod["containers"]
     assert sidecar["restartPolicy"] == "Always"
+    assert pod["shareProcessNamespace"]
     assert "readinessProbe" not in sidecar
     assert sidecar["resources"]["claims"] == worker["resources"]["claims"] == [{"name": "gpus"}]
     assert "nvidia.com/gpu" not in worker["resources"]["limits"]

@@ -44,7 +44,8 @@ metrics:
     serverName: kvdepot # A name in the certificate.
 
 node:
-  # Workers' pods mount this folder, and add 10001 to their supplementalGroups.
+  # Workers' pods mount this folder, and add 10001 to their supplementalGroups. The daemon has PID 1,
+  # so a process with GPU memory must not: shareProcessNamespace in its pod sees to that.
   socketFolder: /run/kvdepot
 
 worker:

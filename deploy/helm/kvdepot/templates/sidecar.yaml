@@ -18,6 +18,8 @@ spec:
   template:
     metadata: {{- include "kvdepot.podMetadata" . | nindent 6 }}
     spec:
+      # CUDA IPC needs PIDs that differ. It needs neither hostIPC nor a shared /dev/shm.
+      shareProcessNamespace: true
       securityContext:
         supplementalGroups: [10001]
       {{- include "kvdepot.podPlacement" . | trim | nindent 6 }}
