@@ -56,5 +56,5 @@ def test_the_commands_work_as_written(page, folder):
 
 def test_every_link_within_the_repository_has_its_file():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!https?:)([^)# ]+)[)#]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
