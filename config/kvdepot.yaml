@@ -14,6 +14,8 @@ host_pool:
   segment_size: 256MiB
   # Bounds the index's memory. The default is one for each 16KiB of the pool, and at least 65536.
   # max_objects: 262144
+  # `adaptive` learns which kinds of prompt come back; `lru` drops the least recently used.
+  eviction: adaptive
 
 gpu_pool:
   # Staging memory on each GPU in use. On a nearly full GPU the daemon takes less, down to 8MiB.

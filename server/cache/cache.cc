@@ -37,6 +37,8 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
     return shelves[space] != nullptr && shelves[space]->Find(keys[chunk]) != nullptr;
   });
   ++clock_;
+  std::vector<Kind> kinds;
+  if (!shelves.empty()) kinds = policy_->OnLookup(ranks[0][0].scope(), keys, hit.chunks);
   auto shelf = shelves.begin();
   for (const std::span<const Space> rank : ranks) {
     Pins& pins = hit.ranks.emplace_back(Pins(this));
@@ -45,6 +47,7 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
         Object& object = *(*shelf)->Find(keys[chunk]);
         index_.Pin(object, clock_);
         Index::Keep(object);
+        if (!kinds.empty()) Index::SetKind(object, kinds[chunk]);
         if (!space.reach) index_.Link(object);  // It may have been stored before its parent.
         pins.objects_.push_back(&object);
       }
@@ -129,6 +132,14 @@ std::optional<memory::Allocation> Cache::Allocate(uint64_t bytes, int node) {
     std::optional<memory::Allocation> allocation = allocator_.Allocate(bytes, node);
     if (allocation || !index_.EvictOne()) return allocation;
   }
+}
+
+void Cache::PassTime(uint64_t objects, uint64_t bytes) {
+  if (objects == 0) return;
+  const double share = std::max(static_cast<double>(bytes) / allocator_.capacity(),
+                                static_cast<double>(objects) / max_objects_);
+  clock_ += static_cast<uint64_t>(share * kTicksPerPool);
+  policy_->Advance(clock_);
 }
 
 }  // namespace kvdepot::cache

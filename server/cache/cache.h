@@ -73,8 +73,9 @@ class Cache {
     std::map<std::string, TenantUsage> tenants;
   };
 
-  explicit Cache(memory::Allocator& allocator, size_t max_objects = SIZE_MAX)
-      : allocator_(allocator), max_objects_(max_objects) {}
+  explicit Cache(memory::Allocator& allocator, size_t max_objects = SIZE_MAX,
+                 Policy::Name policy = Policy::Name::kAdaptive)
+      : allocator_(allocator), max_objects_(max_objects), policy_(Policy::Create(policy)) {}
 
   // The longest prefix of `keys` from which every space of every rank can resume.
   Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys);
@@ -103,13 +104,17 @@ class Cache {
   std::optional<memory::Allocation> Allocate(uint64_t bytes, int node)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Moves the clock on by the share of the cache that these new objects take.
+  void PassTime(uint64_t objects, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   memory::Allocator& allocator_;
   const size_t max_objects_;
   EventFeed events_;
 
   mutable absl::Mutex mutex_;  // Taken before the feed's.
-  Index index_ ABSL_GUARDED_BY(mutex_){events_};
-  uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;  // Ticks once for each use of the cache.
+  const std::unique_ptr<Policy> policy_ ABSL_PT_GUARDED_BY(mutex_);
+  Index index_ ABSL_GUARDED_BY(mutex_){events_, *policy_};
+  uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;  // See kTicksPerPool.
 };
 
 }  // namespace kvdepot::cache

@@ -28,8 +28,9 @@ void Index::Purge(Shelf& shelf) {
   events_.Add(Event::Purged(shelf.space));
 }
 
-Object& Index::Insert(std::unique_ptr<Object> object, uint64_t now) {
+Object& Index::Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind) {
   object->last_use_ = now;
+  object->kind_ = kind;
   object->pins_ = 1;
   ++pinned_objects_;
   ++objects_;

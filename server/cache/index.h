@@ -21,7 +21,7 @@ class Index {
   using Shelves = absl::flat_hash_map<Key, std::unique_ptr<Shelf>>;
   using Tenants = std::map<std::string, Tenant>;
 
-  explicit Index(EventFeed& events) : events_(events) {}
+  Index(EventFeed& events, const Policy& policy) : events_(events), order_(policy) {}
 
   // Null if the space has no shelf.
   Shelf* Find(const Key& space) const;
@@ -32,7 +32,7 @@ class Index {
   void Purge(Shelf& shelf);
 
   // Requires that the key is new, and the shelf not purged. The object starts spare, with one pin.
-  Object& Insert(std::unique_ptr<Object> object, uint64_t now);
+  Object& Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind);
 
   // Counts as a use at time `now`.
   void Pin(Object& object, uint64_t now);
@@ -40,14 +40,15 @@ class Index {
   // The operator's pin, of which an object has at most one.
   void SetHeld(Object& object, bool held);
 
-  // These two require that the object is pinned.
+  // These three require that the object is pinned.
   static void Keep(Object& object) { object.spare_ = false; }
+  static void SetKind(Object& object, Kind kind) { object.kind_ = kind; }
   // Makes the object's parent, if it is cached, outlive it.
   void Link(Object& object);
 
   // Both return false if nothing can go.
   bool EvictOne() { return Evict(order_.First()); }
-  bool EvictOne(const Tenant& tenant) { return Evict(EvictionOrder::First(tenant)); }
+  bool EvictOne(const Tenant& tenant) { return Evict(order_.First(tenant)); }
   // Frees an object of a purged shelf, unless it is pinned.
   void Discard(Object& object);
 

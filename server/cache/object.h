@@ -11,6 +11,7 @@
 #include <string>
 
 #include "kvdepot/key.h"
+#include "server/cache/policy/kind.h"
 #include "server/cache/prefix_match.h"
 #include "server/memory/allocator.h"
 
@@ -25,6 +26,9 @@ struct Space {
   Key name_space{};
   uint32_t shard = 0;
   uint32_t group = 0;
+
+  // Within which equal keys are one chunk to the eviction policy.
+  uint64_t scope() const { return absl::HashOf(tenant, name_space); }
 };
 
 struct Shelf;
@@ -43,6 +47,7 @@ class Object {
   const memory::Allocation& bytes() const { return bytes_; }
 
  private:
+  friend class EvictionOrder;
   friend class Index;
   friend struct GoesFirst;
 
@@ -54,21 +59,25 @@ class Object {
   const uint32_t position_;
   uint32_t pins_ = 0;
   uint32_t children_ = 0;
+  Kind kind_ = 0;
   bool holds_parent_ = false;
   bool spare_ = true;
   bool held_ = false;  // By the operator.
 };
 
-// The order of eviction.
+// Least recently used first.
 struct GoesFirst {
   bool operator()(const Object* a, const Object* b) const;
 };
+
+// One queue for each kind, and a last one for spare objects.
+using Queues = std::array<absl::btree_set<Object*, GoesFirst>, kKinds + 1>;
 
 struct Tenant {
   std::optional<uint64_t> quota_bytes;
   uint64_t bytes = 0;
   size_t shelves = 0;
-  absl::btree_set<Object*, GoesFirst> evictable;
+  Queues evictable;
 };
 
 // The objects of one space since it was last purged.

@@ -15,6 +15,8 @@ Writer::Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int nod
 
 void Writer::Begin() {
   now_ = ++cache_.clock_;
+  kinds_ = cache_.policy_->OnStore(shelves_[0].space.scope(),
+                                   chain_.position > 0 ? &chain_.parent : nullptr, chain_.keys);
   const auto chunks = static_cast<uint32_t>(chain_.keys.size());
   if (chain_.ends_request) resume_points_.push_back(chunks);
 
@@ -108,6 +110,7 @@ bool Writer::UseIfPresent(const Shelf& shelf, uint32_t chunk) {
 
 void Writer::Publish(std::vector<Reservation> batch) {
   const absl::MutexLock lock(&cache_.mutex_);
+  const StoreTally before = tally_;
   for (Reservation& reservation : batch) {
     const uint32_t chunk = reservation.chunk;
     Shelf& shelf = shelves_[reservation.space];
@@ -120,10 +123,11 @@ void Writer::Publish(std::vector<Reservation> batch) {
     const Key& parent = chunk == 0 ? chain_.parent : chain_.keys[chunk - 1];
     auto object = std::make_unique<Object>(shelf, chain_.keys[chunk], parent,
                                            chain_.position + chunk, std::move(reservation.bytes));
-    Settle(cache_.index_.Insert(std::move(object), now_), chunk);
+    Settle(cache_.index_.Insert(std::move(object), now_, kinds_[chunk]), chunk);
     ++tally_.stored;
     tally_.stored_bytes += bytes;
   }
+  cache_.PassTime(tally_.stored - before.stored, tally_.stored_bytes - before.stored_bytes);
 }
 
 void Writer::Settle(Object& object, uint32_t chunk) {

@@ -77,6 +77,7 @@ class Writer {
   uint64_t chunk_bytes_ = 0;
 
   uint64_t now_ = 0;
+  std::vector<Kind> kinds_;              // For each chunk.
   std::vector<uint32_t> resume_points_;  // In chunks from the start of the chain.
   uint32_t next_chunk_ = 0;
 

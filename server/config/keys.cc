@@ -51,6 +51,8 @@ std::vector<Setting> KeysOf(Settings& settings) {
             depot.host_segment_bytes, ReadSegmentSize, ShowSize),
       Count({"host_pool.max_objects", "Bounds the index; one for each 16 KiB of the pool if unset"},
             depot.max_objects, 1, UINT32_MAX),
+      Choice({"host_pool.eviction", "What goes when the pool is full: adaptive or lru"},
+             depot.eviction, cache::PolicyNames()),
       Size({"gpu_pool.size", "Staging memory on each GPU in use"}, depot.transfer.gpu_pool_bytes,
            8 * kMiB),
       List({"gpu_pool.reserve", "GPUs to take memory on at start: UUIDs, or all"},

@@ -56,7 +56,7 @@ absl::StatusOr<std::unique_ptr<Depot>> Depot::Create(const Options& options) {
 Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool)
     : options_(options),
       host_pool_(std::move(host_pool)),
-      cache_(host_pool_->allocator(), options.budget().max_objects),
+      cache_(host_pool_->allocator(), options.budget().max_objects, options.eviction),
       ledger_(cache_, options.host_pool_bytes),
       devices_(options.transfer, *host_pool_),
       leases_(options.lease_time, FirstLeaseId()) {}
