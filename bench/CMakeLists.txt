@@ -1,9 +1,13 @@
+kvdepot_library(replay
+  SOURCES replay/replay.cc replay/trace.cc
+  LINKS kvdepot_cache nlohmann_json::nlohmann_json)
+
 kvdepot_library(bench
-  SOURCES transfer/command.cc transfer/cpu_machine.cc transfer/trial.cc
+  SOURCES replay/command.cc transfer/command.cc transfer/cpu_machine.cc transfer/trial.cc
   CUDA_SOURCES kernels/baselines.cu kernels/cache_trial.cc kernels/command.cc kernels/merge_trial.cc
                kernels/rig.cc transfer/busy_kernel.cu transfer/gpu_machine.cc
   NO_CUDA_SOURCES no_gpu.cc
-  LINKS kvdepot_harness kvdepot_kernels CLI11::CLI11 nlohmann_json::nlohmann_json)
+  LINKS kvdepot_harness kvdepot_kernels kvdepot_replay CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_executable(kvdepot-bench main.cc)
 target_link_libraries(kvdepot-bench PRIVATE kvdepot_bench kvdepot_warnings)

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <istream>
+#include <vector>
+
+namespace kvdepot::bench {
+
+// The ids of a prompt's whole blocks. Equal ids mean an equal prefix.
+using Prompt = std::vector<uint64_t>;
+
+// In the order of arrival.
+using Trace = std::vector<Prompt>;
+
+// Reads one JSON object a line, with `timestamp`, `input_length` and `hash_ids`: the form in which
+// Mooncake's traces are published. An error names the line.
+absl::StatusOr<Trace> ReadTrace(std::istream& input, uint32_t block_tokens);
+
+uint64_t CountBlocks(const Trace& trace);
+uint64_t CountDistinctBlocks(const Trace& trace);
+
+}  // namespace kvdepot::bench
