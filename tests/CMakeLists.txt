@@ -6,6 +6,7 @@ add_executable(kvdepot-tests
   daemon/cli_test.cc
   daemon/commands_test.cc
   daemon/container_test.cc
+  daemon/eviction_test.cc
   daemon/grouping_test.cc
   daemon/hybrid_test.cc
   daemon/interrupted_transfer_test.cc
@@ -14,6 +15,7 @@ add_executable(kvdepot-tests
   daemon/liveness_test.cc
   daemon/mailbox_test.cc
   daemon/monitoring_test.cc
+  daemon/replay_test.cc
   daemon/round_trip_test.cc
   daemon/shards_test.cc
   daemon/sharing_test.cc
@@ -27,16 +29,22 @@ add_executable(kvdepot-tests
   support/programs.cc
   support/raw_client.cc
   support/reference_layouts.cc
+  support/workloads.cc
   unit/cache_test.cc
+  unit/hit_rate_test.cc
   unit/keys_test.cc
   unit/memory_test.cc
+  unit/policy_test.cc
   unit/queue_test.cc
   unit/settings_test.cc)
 if(KVDEPOT_HAS_CUDA)
   target_sources(kvdepot-tests PRIVATE daemon/gpu_test.cc daemon/stub_test.cc support/slow_kernel.cu)
 endif()
 target_link_libraries(kvdepot-tests
-  PRIVATE kvdepot_config kvdepot_harness kvdepot_warnings GTest::gmock nlohmann_json::nlohmann_json)
+  PRIVATE kvdepot_config kvdepot_harness kvdepot_replay kvdepot_warnings GTest::gmock
+          nlohmann_json::nlohmann_json)
+set_property(SOURCE unit/hit_rate_test.cc PROPERTY
+  COMPILE_DEFINITIONS KVDEPOT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Tests spend their time in other processes and in the libraries, and compile much faster this way.
 target_compile_options(kvdepot-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd round_trip)
