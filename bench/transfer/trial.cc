@@ -70,9 +70,10 @@ class Trial {
   using Copy = std::function<absl::Status(size_t prompt)>;
 
   absl::Status SetUp() {
-    const std::string settings =
-        fmt::format("{{host_pool: {{size: {}}}, transfer: {{path: {}, cpu_threads: {}}}}}",
-                    std::max(prompts_ * bytes_ * 5 / 4, kMiB), options_.path, options_.threads);
+    // Each round must push out the one before, which the adaptive policy would guard as a hot set.
+    const std::string settings = fmt::format(
+        "{{host_pool: {{size: {}, eviction: lru}}, transfer: {{path: {}, cpu_threads: {}}}}}",
+        std::max(prompts_ * bytes_ * 5 / 4, kMiB), options_.path, options_.threads);
     KVD_ASSIGN_OR_RETURN(daemon_, harness::PrivateDaemon::Create(settings));
     KVD_RETURN_IF_ERROR(daemon_->Start());
     KVD_ASSIGN_OR_RETURN(

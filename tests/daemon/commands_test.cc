@@ -170,7 +170,7 @@ TEST_P(CliCommands, APurgeAmidStoresLeavesNoneThatHadEnded) {
 }
 
 TEST_P(CliCommands, APinKeepsWhatIsCachedNowUntilItIsLifted) {
-  StartDaemon("1MiB");
+  StartDaemon("1MiB", "host_pool.eviction: lru");  // Under which a flood evicts everything.
   Worker worker = NewWorker();
   const auto flood = [&](uint64_t first) {
     for (uint64_t prompt = first; prompt < first + 8; ++prompt)

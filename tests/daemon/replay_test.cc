@@ -53,10 +53,10 @@ TEST(TiersReplay, AnErrorNamesTheLineAndTheCause) {
            {TraceLine(1, 512, "1.5"), "line 3: hash_ids must be integers"},
            {TraceLine(1, 1024, "1"), "--block-tokens"},
            {TraceLine(1, 48, "1, 2, 3"), "--block-tokens"}}) {
-    EXPECT_THAT(Replay(good + line), Exits(1, message));
+    EXPECT_THAT(Replay(good + line), Exits(2, message));
   }
-  EXPECT_THAT(Replay("\n"), Exits(1, "no request with a whole block"));
-  EXPECT_THAT(Replay(good, "--json"), Exits(1, "--capacity-blocks"));
+  EXPECT_THAT(Replay("\n"), Exits(2, "no request with a whole block"));
+  EXPECT_THAT(Replay(good, "--json"), Exits(2, "--capacity-blocks"));
   EXPECT_THAT(Replay(good, "--policy fifo"), Exits(2, "adaptive,lru"));
   EXPECT_THAT(RunProgram({"kvdepot-bench", "replay", "absent.jsonl"}), Exits(1, "No such file"));
 }

@@ -99,7 +99,7 @@ TEST_P(ClientRoundTrip, WorkersCopyAtOnceInAPoolThatIsTooSmall) {
 
 // Failure case 15.
 TEST_P(ClientRoundTrip, OddSizesStraddlePinnedSegmentsAndStayExact) {
-  StartDaemon("12MiB", "host_pool.segment_size: 2MiB");
+  StartDaemon("12MiB", "host_pool.segment_size: 2MiB\nhost_pool.eviction: lru");
   Worker odd = NewWorker({.layers = 5, .heads = 3, .head_size = 37, .block_tokens = 7}, 300);
   Worker huge = NewWorker({.layers = 7, .heads = 9, .head_size = 101, .block_tokens = 117}, 4);
   for (uint64_t round = 0; round < 4; ++round) {
