@@ -126,6 +126,19 @@ TEST(TiersPolicy, AHotSetThatIsNoLongerUsedMakesWayForTheNext) {
   }
 }
 
+TEST(TiersPolicy, BatchesThatAreReadOnceAreTakenForAScanOnlyAtFirst) {
+  Workloads make(1);
+  PretendEngine engine;
+  for (int round = 0; round < 40; ++round) {
+    const Trace batch = make.Scan(70, kPoolChunks / 100);
+    engine.Serve(batch);
+    const double hit_rate = engine.Serve(batch);
+    if (round >= 5) {
+      EXPECT_GT(hit_rate, 0.99) << round;
+    }
+  }
+}
+
 TEST(TiersPolicy, ItKnowsANextTurnFromABranchAndFromAnotherTenantsPrompt) {
   const auto policy = cache::Policy::Create(kAdaptive);
   const auto last_turn = [&](uint64_t scope, const bench::Prompt& prompt) {

@@ -55,7 +55,7 @@ std::vector<Kind> AdaptivePolicy::OnLookup(uint64_t scope, std::span<const Key> 
   for (size_t chunk = 0; chunk < known; ++chunk) {
     const Mark* const mark = marks_.Find(ids[chunk]);
     if (mark == nullptr) continue;
-    if (mark->turn == 0) last_second_use_ = now_;
+    if (mark->turn == 0) OnSecondUse(*mark, chunk >= hit);
     model_.Reused(mark->watch);
     mark_reused(chunk + 1, mark->turn + 1);
   }
@@ -123,7 +123,20 @@ bool AdaptivePolicy::IsRepeat(Id last) {
   return note != nullptr && !note->stored && model_.epoch() - note->epoch < kWaitingEpochs;
 }
 
-bool AdaptivePolicy::IsScanning() const { return now_ - last_second_use_ > kScanTicks; }
+void AdaptivePolicy::OnSecondUse(const Mark& mark, bool missed) {
+  // A batch that is stored first and read later looks like a scan, though LRU would keep it. Once
+  // that has cost a hit, the policy is patient for as long as batches come.
+  const bool ends_batch = now_ - last_second_use_ > kScanTicks &&
+                          model_.epoch() - mark.watch.epoch < ReuseModel::kEpochsPerPool;
+  if (ends_batch && (missed || now_ < patient_until_)) {
+    patient_until_ = now_ + ReuseModel::kHorizon * kTicksPerEpoch;
+  }
+  last_second_use_ = now_;
+}
+
+bool AdaptivePolicy::IsScanning() const {
+  return now_ - last_second_use_ > (now_ < patient_until_ ? kTicksPerPool : kScanTicks);
+}
 
 double AdaptivePolicy::AgeOf(const Candidate& candidate) const {
   return static_cast<double>(now_ - std::min(now_, candidate.last_use)) / kTicksPerEpoch;

@@ -36,6 +36,8 @@ class AdaptivePolicy final : public Policy {
 
   // Whether a request that has not been scheduled yet is asking again.
   bool IsRepeat(Id last);
+  // Notes that a chunk at turn 0 has come back.
+  void OnSecondUse(const Mark& mark, bool missed);
   // Whether only prompts that nobody comes back to have been stored of late.
   bool IsScanning() const;
   // In epochs.
@@ -52,6 +54,7 @@ class AdaptivePolicy final : public Policy {
   RecentMap<Note> notes_;
   uint64_t now_ = 0;
   uint64_t last_second_use_ = 0;  // When a chunk at turn 0 last came back.
+  uint64_t patient_until_ = 0;    // Until then, it takes a whole pool to make a scan.
 };
 
 }  // namespace kvdepot::cache
