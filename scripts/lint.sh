@@ -23,7 +23,7 @@ check_dependencies() {
   may_include server/config server/depot/options
   may_include server/doctor 'server/(config|transfer)'
   may_include server/service "$wire|server/(config|depot|doctor)"
-  may_include client "$wire|kvdepot/(client|keys|operation|shared_memory)\.h"
+  may_include client "$wire|kvdepot/(client|kernels|keys|operation|shared_memory)\.h"
 }
 
 lint() {
@@ -37,7 +37,8 @@ lint() {
   shellcheck --shell=bash --external-sources run .ci/run scripts/*.sh
   "$tools/ruff" format --no-cache --check --quiet
   "$tools/ruff" check --no-cache --quiet
-  sources '*.py' ':!tests' | xargs "$tools/mypy" --cache-dir "$cache_dir/mypy"
+  sources '*.py' ':!tests' |
+    xargs "$tools/mypy" --cache-dir "$cache_dir/mypy" --python-executable "${test_python:?}"
   sources '*.cc' | xargs "$tools/python" scripts/tidy.py "$cache_dir/tidy"
   echo "lint: clean"
 }

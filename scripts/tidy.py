@@ -26,8 +26,10 @@ def run(*command: str) -> subprocess.CompletedProcess[str]:
 
 @functools.cache
 def commands() -> dict[Path, list[str]]:
-    """The compiler and the flags of each C++ file in the build."""
+    """The compiler and the flags of each C++ file. Only the wheel's build has the binding's."""
     entries = json.loads((BUILD / "compile_commands.json").read_text())
+    if (wheel := ROOT / "build-wheel/compile_commands.json").exists():
+        entries += [each for each in json.loads(wheel.read_text()) if "/_native." in each["file"]]
     return {
         Path(entry["file"]): shlex.split(
             entry["command"].partition(" -o ")[0].replace(" -Werror ", " ")

@@ -1,0 +1,74 @@
+"""Lookups, loads and stores under way, and how they end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvdepot import _native
+from kvdepot._error import Error
+
+
+@dataclass(frozen=True)
+class Hit:
+    """The longest prefix that every rank can resume from."""
+
+    chunks: int
+    lease: int  # Any rank of the instance may load under it. Load it or release it.
+    error: Error | None  # Why it is a miss, if that is not the cache's content.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a load or store ended."""
+
+    error: Error | None
+    bytes: int
+    # For a load that failed: the chunks to recompute. All others hold the exact bytes.
+    unfilled_chunks: Sequence[int]
+    # For a store: what became of its objects, one for each chunk and transfer group.
+    stored_objects: int
+    present_objects: int  # Already cached.
+    skipped_objects: int  # A null block or a gap.
+    shed_objects: int  # Dropped under overload.
+
+
+class Lookup:
+    """From `Client.lookup`. It ends within the client's `lookup_timeout`."""
+
+    def __init__(self, lookup: _native.Lookup) -> None:
+        self._lookup = lookup
+
+    def done(self, within: float = 0.0) -> bool:
+        """Whether it has ended, or does so within that many seconds."""
+        return self._lookup.wait_for(float(within))
+
+    def wait(self) -> Hit:
+        return Hit(*self._lookup.result())
+
+
+class Operation:
+    """From `Client.load` or `Client.store`. Dropping it does not cancel it.
+
+    Once it has ended, however it ended, its blocks are the worker's again. That is soon after its
+    timeout at the latest, unless the daemon freezes while it is writing some chunks of a load.
+    """
+
+    def __init__(self, operation: _native.Operation, memory: object) -> None:
+        self._operation = operation
+        self._memory = memory  # A frozen daemon may write to it after the client has been closed.
+
+    def done(self, within: float = 0.0) -> bool:
+        """Whether it has ended, or does so within that many seconds."""
+        return self._operation.wait_for(float(within))
+
+    def wait(self) -> Outcome:
+        while not self.done(within=0.5):
+            pass  # Lets Python handle a KeyboardInterrupt.
+        return Outcome(*self._operation.result())
+
+    def cancel(self) -> range:
+        """Stops it without waiting. Returns the chunks that may be written until it has ended."""
+        return range(*self._operation.cancel())
+
+    def slot_buffers_free(self) -> bool:
+        """Whether the daemon has its own copy of the slot buffers, or no longer needs them."""
+        return self._operation.slot_buffers_free()
