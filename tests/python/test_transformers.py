@@ -1,0 +1,123 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from support import models
+from support.models import GREEDY, STORY, WINDOW, load_model, plain_generate
+from support.tensors import same_bytes
+
+from kvdepot.transformers import PrefixCache
+
+
+def random_prompt(tokens, device="cpu"):
+    return torch.randint(3, 512, (1, tokens)).to(device)
+
+
+@pytest.mark.parametrize("name", ["pretrained", "windowed"])
+def test_a_second_process_gets_the_same_bits_and_tokens(daemon, tmp_path, name):
+    model = load_model(name)
+    prompt = random_prompt(85)
+    if name == "pretrained":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(models.PRETRAINED)
+        prompt = tokenizer(STORY, return_tensors="pt").input_ids
+    torch.save(prompt, tmp_path / "prompt")
+
+    def run_process():
+        files = [tmp_path / "prompt", tmp_path / "result"]
+        subprocess.run([sys.executable, models.__file__, name, daemon.socket, *files], check=True)
+        return torch.load(files[1])
+
+    missed, first_tokens, first_hidden, first_kv = run_process()
+    hit, tokens, hidden, kv = run_process()
+    assert (missed, hit) == (0, (prompt.shape[1] - 1) // 16 * 16)
+    assert hit >= 80
+
+    # The reference is the model alone, reading the prompt in one pass as the first process did.
+    expected = plain_generate(model, prompt)
+    assert len(expected[0, -12:].unique()) > 3
+    assert torch.equal(first_tokens, expected) and torch.equal(tokens, expected)
+    with torch.no_grad():
+        reference = model.base_model(prompt, use_cache=True)
+    assert same_bytes(hidden[:hit], reference.last_hidden_state[0, :hit])
+    torch.testing.assert_close(hidden, first_hidden, rtol=1e-3, atol=1e-3)
+
+    computed = len(hidden) - hit
+    assert computed == expected.shape[1] - 1 - hit < WINDOW - 1
+    for ours, theirs in zip(kv, first_kv, strict=True):
+        assert same_bytes(ours[..., :-computed, :], theirs[..., :-computed, :])
+
+
+@pytest.mark.parametrize("name", ["full", "windowed"])
+def test_a_conversation_and_a_branch_resume(daemon, device, name):
+    model = load_model(name).to(device)
+    prompt = random_prompt(70, device)
+    with PrefixCache(model, socket=daemon.socket, max_tokens=128, hidden_states=True) as cache:
+        answer = cache.generate(prompt, **GREEDY).sequences
+        cache.generate(random_prompt(128, device), max_new_tokens=1)  # Overwrites the buffer.
+        next_turn = torch.cat([answer, random_prompt(9, device)], 1)
+        branch = torch.cat([prompt[:, :40], random_prompt(30, device)], 1)
+        too_long = torch.cat([prompt, random_prompt(80, device)], 1)
+        for each, hit in [(next_turn, 80), (branch, 32), (too_long, 64), (too_long, 128)]:
+            run = cache.generate(each, **GREEDY)
+            assert run.hit_tokens == hit
+            assert torch.equal(run.sequences, plain_generate(model, each))
+            with torch.no_grad():
+                expected = model.base_model(run.sequences[:, :-1]).last_hidden_state[0]
+            torch.testing.assert_close(run.hidden_states, expected.cpu(), rtol=1e-3, atol=1e-3)
+
+
+def test_only_equal_weights_settings_and_salts_share(daemon):
+    prompt = random_prompt(40)
+
+    def hit(model, salt="", **options):
+        with PrefixCache(model, socket=daemon.socket, max_tokens=64, **options) as cache:
+            return cache.generate(prompt, salt=salt, max_new_tokens=1).hit_tokens
+
+    assert [hit(load_model("full")), hit(load_model("full"))] == [0, 32]
+    assert hit(load_model("full"), salt="another") == 0
+    assert hit(load_model("full", rms_norm_eps=0.1)) == 0
+    tuned = load_model("full")
+    tuned.model.layers[1].mlp.up_proj.weight.data[3, 3] += 1
+    assert hit(tuned) == 0
+    assert [hit(tuned, revision=name) for name in ("a", "b", "a")] == [0, 0, 32]
+
+
+def test_without_a_daemon_everything_is_computed(daemon):
+    model, prompt = load_model("windowed"), random_prompt(40)
+    with PrefixCache(model, socket=daemon.socket, max_tokens=64) as cache:
+        first = cache.generate(prompt, **GREEDY)
+        daemon.kill()
+        second = cache.generate(prompt, **GREEDY)
+    assert second.hit_tokens == 0
+    assert torch.equal(second.sequences, first.sequences)
+
+
+def test_what_keys_cannot_cover_is_refused(daemon):
+    model, prompt = load_model("full"), random_prompt(40)
+    with PrefixCache(model, socket=daemon.socket, max_tokens=64) as cache:
+        for options, message in [
+            ({"attention_mask": (torch.arange(40) > 2)[None]}, "attention_mask is not an option"),
+            ({"position_ids": torch.arange(40)[None]}, "position_ids is not an option"),
+            ({"pixel_values": [torch.zeros(3, 4, 4)]}, "pixel_values is not an option"),
+            ({"num_beams": 2}, "leave out beams"),
+            ({"prompt_lookup_num_tokens": 3}, "leave out assisted decoding"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                cache.generate(prompt, max_new_tokens=4, **options)
+        with pytest.raises(ValueError, match="give one row"):
+            cache.generate(prompt.repeat(2, 1))
+        with torch.autocast("cpu"), pytest.raises(ValueError, match="autocast changes"):
+            cache.generate(prompt)
+        model.load_state_dict(model.state_dict())
+        with pytest.raises(RuntimeError, match="weights have changed"):
+            cache.generate(prompt)
+    assert daemon.status()["holdings"]["objects"] == 0
+
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    with pytest.raises(ValueError, match="'dynamic' RoPE"):
+        PrefixCache(load_model("full", rope_parameters=rope), socket=daemon.socket)
+    config = transformers.Lfm2Config(**models.SMALL, layer_types=["conv", "full_attention", "conv"])
+    with pytest.raises(ValueError, match="layer 0 keeps a LinearAttentionLayer"):
+        PrefixCache(transformers.Lfm2ForCausalLM(config).eval(), socket=daemon.socket)
