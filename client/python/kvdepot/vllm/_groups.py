@@ -1,0 +1,93 @@
+"""Reads vLLM's KVCacheConfig, by the names of its classes, so that vLLM need not be installed.
+
+A group either has a `manager_config` and a spec for each layer, or, in earlier releases, one
+`kv_cache_spec` whose class also says which blocks are kept.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What it takes to resume after a prefix. By default, all of it."""
+
+    window_tokens: int | None = None
+    recurrent: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of vLLM's groups that a prefix hit has to fill."""
+
+    index: int  # Among all of vLLM's groups.
+    block_tokens: int
+    needs: frozenset[Needs]  # Known even on a pipeline stage that has none of its layers.
+    layers: dict[str, tuple[Any, Needs]]  # With each layer's spec.
+
+    @property
+    def recurrent(self) -> bool:
+        return Needs(recurrent=True) in self.needs
+
+
+def cached_groups(config: Any) -> list[Group]:
+    """Leaves out scratch groups, which vLLM itself rebuilds after a hit."""
+    groups = config.kv_cache_groups
+    indexes = getattr(config, "prefix_cacheable_group_ids", range(len(groups)))
+    return [_read(index, groups[index]) for index in indexes]
+
+
+def _read(index: int, group: Any) -> Group:
+    if hasattr(group, "manager_config"):
+        needs = _needs_of_manager(group.manager_config)
+        layers = {name: (spec, needs) for name, spec in group.kv_cache_specs.items()}
+        return Group(index, group.block_size, frozenset([needs]), layers)
+
+    spec = group.kv_cache_spec
+    specs = dict.fromkeys(group.layer_names, spec)
+    if _is_a(spec, "UniformTypeKVCacheSpecs"):
+        specs = {name: spec.kv_cache_specs[name] for name in group.layer_names}
+    layers = {name: (each, _needs_of_spec(each)) for name, each in specs.items()}
+    return Group(index, spec.block_size, frozenset(needs for _, needs in layers.values()), layers)
+
+
+def _needs_of_manager(config: Any) -> Needs:
+    # A subclass keeps other blocks than its base does, so only the exact name counts.
+    params = config.params
+    match config.manager_cls.__name__:
+        case "FullAttentionManager":
+            return Needs()
+        case "SlidingWindowManager":
+            return Needs(params.sliding_window + params.extra_retained_tokens)
+        case "ChunkedLocalAttentionManager":
+            return Needs(params.attention_chunk_size)
+        case "MambaManager" if params.enable_prefix_caching:
+            return Needs(recurrent=True)
+        case "MambaManager":
+            raise ValueError(
+                "MambaManager keeps no state to resume from; pass --enable-prefix-caching"
+            )
+        case name:
+            raise _not_understood(name)
+
+
+def _needs_of_spec(spec: Any) -> Needs:
+    if _is_a(spec, "SlidingWindowSpec"):
+        return Needs(spec.sliding_window + getattr(spec, "extra_retained_tokens", 0))
+    match type(spec).__name__:
+        case "FullAttentionSpec" | "MLAAttentionSpec":
+            return Needs()  # Even with a `sliding_window`: vLLM keeps all its blocks.
+        case "ChunkedLocalAttentionSpec":
+            return Needs(spec.attention_chunk_size)
+        case "MambaSpec":
+            return Needs(recurrent=True)
+        case name:
+            raise _not_understood(name)
+
+
+def _is_a(spec: Any, name: str) -> bool:
+    return any(each.__name__ == name for each in type(spec).__mro__)
+
+
+def _not_understood(name: str) -> ValueError:
+    return ValueError(f"kvdepot does not know which blocks a {name} needs; serve without kvdepot")

@@ -1,0 +1,210 @@
+"""The class that vLLM loads. It hands each of vLLM's calls to the scheduler's or a rank's half."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvdepot._startup import await_daemon
+from kvdepot.vllm._attachment import check_supported, connect, groups_of_rank
+from kvdepot.vllm._groups import cached_groups
+from kvdepot.vllm._jobs import LoadJob, StoreJob
+from kvdepot.vllm._pins import Pins
+from kvdepot.vllm._scheduler import Scheduler
+from kvdepot.vllm._scopes import Scopes
+from kvdepot.vllm._settings import Settings
+from kvdepot.vllm._stats import Metrics, Stats
+from kvdepot.vllm._worker import Worker
+
+__all__ = ["KvdepotConnector"]
+
+
+@dataclass
+class _Jobs(KVConnectorMetadata):
+    loads: list[LoadJob]
+    stores: list[StoreJob]
+
+
+@dataclass
+class _EndedStores(KVConnectorWorkerMetadata):
+    ranks: Counter[int]
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> KVConnectorWorkerMetadata:
+        assert isinstance(other, _EndedStores)
+        return _EndedStores(self.ranks + other.ranks)
+
+
+class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
+    _cache_hit_source = CacheHitSource.HOST
+
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
+        check_supported(vllm_config, kv_cache_config, self._settings)
+        self._connect = partial(connect, vllm_config, kv_cache_config, self._settings)
+        self._ended_stores: list[int] = []
+        # By default vLLM fails the request, but a cache must never cost more than a recomputation.
+        self._kv_transfer_config.kv_load_failure_policy = "recompute"
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        settings = Settings.parse(kv_transfer_config.kv_connector_extra_config)
+        return KVCacheAccess.EXPORTS_FD if settings.virtual_memory else KVCacheAccess.LEGACY_IPC
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return True
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        if hasattr(self, "_scheduler"):
+            self._scheduler.close()
+        if hasattr(self, "_worker"):
+            self._worker.detach()
+
+    # The scheduler's calls.
+
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        config, pool = self._vllm_config, kv_cache_manager.block_pool
+        client = self._connect()
+        await_daemon(client)
+        pins = Pins(pool, config.parallel_config.world_size)
+        groups = cached_groups(self._kv_cache_config)
+        scopes = Scopes(config, self._settings)
+        self._scheduler = Scheduler(config, client, groups, scopes, pins, pool.hash_block_size)
+        # vLLM will not reset its cache, or sleep, while a block is held, and it has no hook before.
+        # A reset only forgets hashes, so the stores can go on.
+        reset = pins.hidden()(kv_cache_manager.reset_prefix_cache)
+        kv_cache_manager.reset_prefix_cache = reset  # type: ignore[method-assign]
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._kv_transfer_config.is_kv_consumer
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        tables = blocks.get_block_ids() if num_external_tokens else ()
+        self._scheduler.allocated(request, tables, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+        return _Jobs(*self._scheduler.take_jobs(scheduler_output))
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        ended = connector_output.finished_recving or ()
+        self._scheduler.loads_ended(ended, connector_output.failed_recving)
+        if isinstance(stores := connector_output.kv_connector_worker_meta, _EndedStores):
+            self._scheduler.pins.release(stores.ranks)
+
+    def request_finished(self, request: Request, block_ids: object) -> tuple[bool, None]:
+        self._scheduler.finished(request)
+        return False, None
+
+    def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, None]:
+        return self.request_finished(request, block_ids)
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.pins.frees_soon()
+
+    def has_pending_push_work(self) -> bool:
+        return len(self._scheduler.pins) > 0
+
+    def reset_cache(self) -> bool:
+        self._scheduler.scopes.reset()
+        return True
+
+    # A rank's calls.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        groups = groups_of_rank(self._vllm_config, self._kv_cache_config, kv_caches)
+        self._worker = Worker(partial(self._connect, groups), self._settings.timeout)
+
+    def on_kv_cache_ready(self) -> None:
+        self._worker.attach()
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.detach()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.attach()
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        self._worker.start_loads(self._jobs().loads)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is not scheduled until all of its load has ended."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """A store copies all layers, after the step."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_stores(self._jobs().stores)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        self._worker.cancel_loads(finished_req_ids)
+        self._ended_stores += self._worker.poll_stores()  # Now, to be in this step's statistics.
+        ended = self._worker.poll_loads()
+        failed = {request_id for request_id, succeeded in ended.items() if not succeeded}
+        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
+        ended, self._ended_stores = self._ended_stores, []
+        return _EndedStores(Counter(ended)) if ended else None
+
+    def _jobs(self) -> _Jobs:
+        jobs = self._get_connector_metadata()
+        assert isinstance(jobs, _Jobs)
+        return jobs
+
+    # Statistics.
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        on_rank = self.role == KVConnectorRole.WORKER
+        counts = self._worker.counts if on_rank else self._scheduler.lookups.counts
+        data = dict(+counts)
+        counts.clear()
+        return Stats(data) if data else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **named: Any) -> Metrics:
+        return Metrics(*arguments, **named)

@@ -1,0 +1,220 @@
+"""vLLM's real scheduler, cache planner, tensors and connector calls, around a pretend model."""
+
+import copy
+import json
+import pickle
+from collections import Counter, deque
+
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_planning as planning
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, MambaSpec, MLAAttentionSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.utils import allocate_kv_cache
+
+import support.cpu_platform  # noqa: F401
+from support.daemon import eventually
+from support.pretend_model import PretendModel, next_token
+
+BLOCK = 16
+SPEC = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=4, dtype=torch.bfloat16)
+LATENT = MLAAttentionSpec(
+    block_size=BLOCK, num_kv_heads=1, head_size=16, dtype=torch.bfloat16, max_tp_shards=1
+)
+STATE = MambaSpec(block_size=BLOCK, shapes=((4, 32),), dtypes=(torch.float32,))
+
+FULL = managers.FullAttentionManager.layer_config(SPEC)
+MLA = managers.FullAttentionManager.layer_config(LATENT)
+WINDOW = managers.SlidingWindowManager.layer_config(SPEC, sliding_window=40)
+LOCAL = managers.ChunkedLocalAttentionManager.layer_config(SPEC, attention_chunk_size=48)
+MAMBA = managers.MambaManager.layer_config(STATE, enable_prefix_caching=True)
+
+
+def make_model_folder(folder, weights=b"first weights"):
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").write_bytes(weights)
+    return folder
+
+
+class Engine:
+    """The model checks every byte that it would attend to, so a wrong load fails `step`."""
+
+    def __init__(
+        self,
+        model,
+        socket,
+        layers=(FULL, FULL),
+        *,
+        blocks=128,
+        layout="LBHNC",
+        kernel_block=None,
+        role="kv_both",
+        settings=None,
+        **arguments,
+    ):
+        transfer = KVTransferConfig(
+            kv_connector="KvdepotConnector",
+            kv_connector_module_path="kvdepot.vllm.connector",
+            kv_role=role,
+            kv_connector_extra_config={"socket": socket, "chunk_tokens": 32, **(settings or {})},
+        )
+        arguments = {
+            "enable_prefix_caching": False,
+            "max_num_batched_tokens": 64,
+            "max_num_seqs": 8,
+            "max_model_len": 256,
+            **arguments,
+        }
+        overlapped = arguments.pop("overlapped", False)
+        config = EngineArgs(
+            model=str(model),
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            block_size=BLOCK,
+            num_gpu_blocks_override=blocks,
+            kv_transfer_config=transfer,
+            **arguments,
+        ).create_engine_config()
+        config.scheduler_config.async_scheduling = overlapped  # The CPU platform turns it off.
+        config.cache_config.kv_cache_layout = layout
+        config.cache_config.num_gpu_blocks = blocks
+        config.cache_config.mamba_block_size = BLOCK
+        self._depth = config.max_concurrent_batches
+
+        caches = _plan(config, layers)
+        sizes = kv_cache_utils.resolve_kv_cache_block_sizes(caches[0], config)
+        self.ranks, self.models = [], []
+        for rank, cache in enumerate(caches):
+            kernel_blocks = [kernel_block or BLOCK] * len(cache.kv_cache_groups)
+            tensors = allocate_kv_cache(cache, "cpu", KVCacheLayout[layout], kernel_blocks)
+            self.models.append(PretendModel(cache, tensors, rank // cache.kv_tp_replicas))
+            self.ranks.append(_start_rank(config, rank, cache, tensors))
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            vllm_config=config,
+            kv_cache_config=kv_cache_utils.generate_scheduler_kv_cache_config(caches),
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=sizes[0],
+            hash_block_size=sizes[1],
+            collect_stats=True,
+        )
+        kv_cache_utils.init_none_hash(sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
+        self._aggregator = KVOutputAggregator(len(caches))
+        self._in_flight = deque()
+        self._tokens = {}
+        self.computed = Counter()  # Tokens, for each request.
+        self.stats = Counter()
+
+    def close(self):
+        self.scheduler.shutdown()
+        for rank in self.ranks:
+            rank.kv_connector.shutdown()
+
+    def add(self, prompt, new_tokens=1, prompt_logprobs=None, **options):
+        params = SamplingParams(
+            max_tokens=new_tokens, ignore_eos=True, prompt_logprobs=prompt_logprobs
+        )
+        name = str(len(self._tokens))
+        request = Request(name, list(prompt), params, None, block_hasher=self._hasher, **options)
+        self._tokens[name] = tokens = list(prompt)
+        for _ in range(new_tokens):
+            tokens.append(next_token(tokens))
+        self.scheduler.add_request(request)
+        return request
+
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def step(self):
+        """As in vLLM, an output is taken only when as many steps are in flight as may be."""
+        if self.scheduler.should_schedule():
+            plan = self.scheduler.schedule()
+            self._in_flight.append((plan, self._execute(plan)))
+            if len(self._in_flight) < self._depth:
+                return
+        if self._in_flight:
+            outputs = self.scheduler.update_from_output(*self._in_flight.popleft())
+            for each in outputs.values():
+                if each.scheduler_stats:
+                    self.stats.update(each.scheduler_stats.kv_connector_stats)
+
+    def step_until(self, condition):
+        eventually(lambda: condition() or self.step(), pause=0.0005)
+
+    def drain(self):
+        """Steps for as long as vLLM would, and checks that every block has come back."""
+        self.step_until(lambda: not self.scheduler.has_requests() and not self._in_flight)
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        assert all(block.ref_cnt == 0 for block in pool.blocks[1:])
+
+    def hit(self, prompt, new_tokens=1, **options):
+        """Serves one request, and returns how many of its tokens were never computed."""
+        request = self.add(prompt, new_tokens, **options)
+        self.drain()
+        self.assert_answered(request)
+        return request.num_tokens - 1 - self.computed[request.request_id]
+
+    def assert_answered(self, request):
+        assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
+        assert list(request.all_token_ids) == self._tokens[request.request_id]
+
+    def _execute(self, plan):
+        manager = self.scheduler.kv_cache_manager
+        for load in plan.kv_connector_metadata.loads:
+            written = [manager.block_pool.blocks[i] for ids in load.blocks for i in ids if i > 0]
+            assert all(each.block_hash is None for each in written), "a load writes a shared block"
+        work, sampled = [], []
+        for name, count in plan.num_scheduled_tokens.items():
+            request = self.scheduler.requests[name]
+            end = request.num_computed_tokens
+            work.append((self._tokens[name][:end], end - count, manager.get_block_ids(name)))
+            sampled.append([self._tokens[name][end]] if end >= request.num_tokens else [])
+            self.computed[name] += count
+        outputs = []
+        for rank, model in zip(self.ranks, self.models, strict=True):
+            received = copy.copy(plan)
+            received.kv_connector_metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
+            model.prepare(plan.new_block_ids_to_zero or (), plan.kv_cache_block_copies or ())
+            rank.pre_forward(received)
+            for each in work:
+                model.forward(*each)
+            output = ModelRunnerOutput(list(plan.num_scheduled_tokens), sampled)
+            output.kv_connector_output = rank.post_forward(plan.finished_req_ids)
+            outputs.append(pickle.loads(pickle.dumps(output)))
+        return self._aggregator.aggregate(outputs)
+
+
+def _plan(config, layers):
+    """One KVCacheConfig for each rank. A later pipeline stage has the last layer alone."""
+    parallel = config.parallel_config
+    named = [(f"model.layers.{i}.attn", layer) for i, layer in enumerate(layers)]
+    stages = [named] if parallel.pipeline_parallel_size == 1 else [named[:-1], named[-1:]]
+    ranks = [dict(stage) for stage in stages for _ in range(parallel.tensor_parallel_size)]
+    groups = planning.get_global_kv_cache_groups(config, ranks)
+    return planning.get_kv_cache_configs(config, ranks, [1 << 30] * len(ranks), groups)
+
+
+def _start_rank(config, rank, cache, tensors):
+    config = pickle.loads(pickle.dumps(config))
+    config.parallel_config.rank = rank
+    connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
+    kv_transfer_state._KV_CONNECTOR_AGENT = connector
+    runner_side = ActiveKVConnector(config, tensors)
+    kv_transfer_state._KV_CONNECTOR_AGENT = None
+    connector.on_kv_cache_ready()
+    return runner_side

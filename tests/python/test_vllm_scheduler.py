@@ -1,0 +1,282 @@
+"""vLLM's scheduler drives the connector. The pretend model checks all KV before it uses it."""
+
+import random
+
+import pytest
+from support.engine import FULL, LOCAL, MAMBA, MLA, SPEC, WINDOW
+from vllm.v1.request import RequestStatus
+
+PROMPT = list(range(150))  # Four chunks of 32, and a bit.
+HYBRID = (WINDOW, FULL, WINDOW, FULL)
+WITH_OWN_CACHE = {"enable_prefix_caching": True}
+
+
+def other_prompt(number, tokens=150):
+    return [1000 + number] * tokens
+
+
+def start_loading(engine, daemon):
+    """Returns a request that has hit, and whose load will be sent in the next step."""
+    request = engine.add(PROMPT)
+    connector = engine.scheduler.connector
+    while connector.get_num_new_matched_tokens(request, 0)[0] is None:
+        pass
+    daemon.holds(leases=1)
+    return request
+
+
+def test_a_miss_then_a_hit_after_a_restart(start_engine, daemon):
+    first = start_engine()
+    assert first.hit(PROMPT) == 0
+    first.close()
+    second = start_engine()
+    assert second.hit(PROMPT) == 128
+    assert second.hit(other_prompt(1)) == 0
+    size = 128 * 2 * 2 * 8 * 2  # Tokens, layers, heads, K and V's channels, bytes.
+    assert (first.stats["stored_bytes"], second.stats["loaded_bytes"]) == (size, size)
+    daemon.holds(leases=0, pending_transfers=0)
+
+
+def test_partial_hits(start_engine):
+    engine = start_engine()
+    engine.hit(PROMPT)
+    assert engine.hit(PROMPT[:70] + other_prompt(1, 40)) == 64
+    assert engine.hit(PROMPT[:70] + other_prompt(1, 60)) == 96
+    assert engine.hit(PROMPT[:128]) == 96  # The last token must be computed.
+    assert engine.hit(PROMPT[:20]) == 0
+
+
+def test_generated_tokens_are_cached_too(start_engine):
+    engine = start_engine(HYBRID)
+    request = engine.add(PROMPT[:50], new_tokens=60)
+    engine.drain()
+    assert engine.hit([*request.all_token_ids, 1, 2, 3]) == 96
+
+
+@pytest.mark.parametrize("layers", [(FULL, FULL), HYBRID], ids=["full", "hybrid"])
+def test_a_hit_continues_one_in_vllms_own_cache(start_engine, layers):
+    start_engine(layers).hit(PROMPT)
+    engine = start_engine(layers, role="kv_consumer", **WITH_OWN_CACHE)
+    engine.hit(PROMPT[:50])
+    before = engine.stats["loaded_bytes"]
+    assert engine.hit(PROMPT) == 128  # vLLM's own 48 tokens end in the middle of a chunk.
+    assert 0 < engine.stats["loaded_bytes"] - before < 128 * len(layers) * 32
+    assert engine.stats["stores"] == 0
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "branch"),
+    [
+        (HYBRID, {}, 96),
+        (HYBRID, {"layout": "BLHNC", **WITH_OWN_CACHE}, 96),
+        ((WINDOW, WINDOW), {}, 96),
+        ((LOCAL, FULL), {}, 96),
+        ((MAMBA, FULL, MAMBA), {"settings": {"chunk_tokens": 16}, **WITH_OWN_CACHE}, 0),
+    ],
+    ids=["window", "window-blocks-outermost", "only-windows", "chunked-local", "mamba"],
+)
+def test_hybrid_groups(start_engine, layers, options, branch):
+    assert start_engine(layers, **options).hit(PROMPT) == 0
+    whole = 144 if MAMBA in layers else 128
+    assert start_engine(layers, **options).hit(PROMPT, new_tokens=20) == whole
+    assert start_engine(layers, **options).hit(PROMPT[:100] + other_prompt(1, 20)) == branch
+
+
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
+def test_every_layout(start_engine, layout):
+    engine = start_engine(layout=layout)
+    assert [engine.hit(PROMPT), engine.hit(other_prompt(1))] == [0, 0]
+    engine.models[0].scramble()
+    assert engine.hit(PROMPT) == 128
+
+
+def test_a_block_of_several_kernel_blocks(start_engine):
+    start_engine(kernel_block=4).hit(PROMPT)
+    assert start_engine(kernel_block=4).hit(PROMPT) == 128
+
+
+def test_tensor_and_pipeline_ranks(start_engine, daemon):
+    split = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    assert start_engine(HYBRID, **split).hit(PROMPT) == 0
+    engine = start_engine(HYBRID, **split)
+    assert engine.hit(PROMPT, new_tokens=5) == 128
+    assert engine.stats["loads"] == 4
+    assert start_engine(HYBRID, tensor_parallel_size=4).hit(PROMPT) == 0
+    engine.ranks[2].kv_connector.shutdown()
+    assert engine.hit(PROMPT) == 0
+    assert engine.stats["failed_lookups"] == 1
+
+
+def test_ranks_with_the_same_latents_store_one_copy(start_engine, daemon):
+    start_engine((MLA, MLA), tensor_parallel_size=2).hit(PROMPT)
+    daemon.holds(objects=4)
+    assert start_engine((MLA, MLA), tensor_parallel_size=2).hit(PROMPT) == 128
+
+
+def test_a_preempted_request_resumes_from_the_cache(start_engine):
+    engine = start_engine(blocks=20)
+    requests = [engine.add(other_prompt(number, 100), new_tokens=100) for number in range(2)]
+    engine.drain()
+    for request in requests:
+        engine.assert_answered(request)
+    assert requests[1].num_preemptions > 0
+    assert engine.stats["loads"] > 0
+    assert engine.computed[requests[1].request_id] < 200 + 32 * requests[1].num_preemptions
+
+
+@pytest.mark.parametrize("ending", ["abort", "preemption", "window"])
+def test_blocks_are_not_reused_under_a_store(start_engine, daemon, ending):
+    layers = HYBRID if ending == "window" else (FULL, FULL)
+    engine = start_engine(layers, blocks=80, role="kv_producer", settings={"timeout": 120})
+    with daemon.frozen():
+        request = engine.add(PROMPT, new_tokens=50)
+        engine.step_until(lambda: request.num_output_tokens > 0)
+        if ending == "preemption":
+            assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+        if ending != "window":
+            engine.abort(request)
+        # These are too short to be stored, and go through all the free blocks.
+        others = [engine.add(other_prompt(number, 30)) for number in range(80)]
+        engine.step_until(lambda: all(each.is_finished() for each in others))
+    engine.drain()
+    assert start_engine(layers).hit(PROMPT) == 128
+
+
+def test_an_abort_releases_its_lease(start_engine, daemon):
+    engine = start_engine()
+    engine.hit(PROMPT)
+    engine.abort(start_loading(engine, daemon))
+    engine.drain()
+    daemon.holds(leases=0)
+
+
+def test_an_abort_during_a_load(start_engine, daemon):
+    engine = start_engine(settings={"timeout": 120})
+    engine.hit(PROMPT)
+    request = start_loading(engine, daemon)
+    with daemon.frozen():
+        engine.step()
+        assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+        engine.abort(request)
+        engine.drain()
+        other = engine.add(other_prompt(1, 25), new_tokens=5)  # It takes the blocks of the load.
+        engine.step()
+    daemon.holds(leases=0, pending_transfers=0)
+    engine.drain()
+    engine.assert_answered(other)
+    assert engine.stats["failed_loads"] == 1
+
+
+@pytest.mark.parametrize(
+    ("layers", "options"),
+    [((FULL, FULL), {}), (HYBRID, WITH_OWN_CACHE), (HYBRID, {"tensor_parallel_size": 2})],
+    ids=["full", "hybrid", "one-rank-of-two"],
+)
+def test_a_failed_load_is_recomputed(start_engine, daemon, layers, options):
+    start_engine(layers, **options).hit(PROMPT)
+    engine = start_engine(layers, **options)
+    request = start_loading(engine, daemon)
+    # The lease's share goes with the attachment, but the cache would still hit.
+    engine.ranks[-1].kv_connector.unregister_kv_caches()
+    engine.ranks[-1].kv_connector.restore_kv_caches()
+    engine.drain()
+    engine.assert_answered(request)
+    assert (engine.computed[request.request_id], engine.stats["failed_loads"]) == (150, 1)
+    daemon.holds(leases=0)
+
+
+def test_the_daemon_is_killed_during_a_load_and_returns(start_engine, daemon):
+    engine = start_engine(HYBRID)
+    engine.hit(PROMPT)
+    request = start_loading(engine, daemon)
+    with daemon.frozen():
+        engine.step()
+        assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+        daemon.kill()
+    engine.drain()
+    engine.assert_answered(request)
+    assert (engine.hit(PROMPT), engine.stats["failed_loads"]) == (0, 1)
+    daemon.start()
+    daemon.holds(attachments=2)
+    assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, 128]
+
+
+def test_an_engine_starts_and_serves_without_a_daemon(start_engine, daemon):
+    daemon.kill()
+    engine = start_engine()
+    assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, 0]
+    assert engine.stats == {"failed_lookups": 2}
+
+
+def test_a_frozen_daemon_is_a_miss(start_engine, daemon):
+    engine = start_engine(settings={"timeout": 0.5})
+    engine.hit(PROMPT)
+    with daemon.frozen():
+        assert engine.hit(PROMPT) == 0
+        assert engine.hit(PROMPT[:20], new_tokens=30) == 0
+    assert engine.stats["failed_stores"] == 1
+
+
+def test_sleep_unmaps_the_cache_and_keeps_the_hits(start_engine, daemon):
+    engine = start_engine()
+    engine.hit(PROMPT)
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    awake = daemon.status()["holdings"]["mapped_bytes"]
+    engine.ranks[0].kv_connector.unregister_kv_caches()
+    assert daemon.status()["holdings"]["mapped_bytes"] <= awake - 128 * 2 * SPEC.page_size_bytes
+    engine.models[0].scramble()
+    engine.ranks[0].kv_connector.restore_kv_caches()
+    assert engine.hit(PROMPT) == 128
+
+
+def test_a_reset_parts_new_weights_from_old(start_engine):
+    engine = start_engine()
+    engine.hit(PROMPT)
+    running = engine.add(other_prompt(1), new_tokens=30)
+    engine.step()
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    engine.models[0].weights = "second"
+    engine.drain()
+    engine.assert_answered(running)
+    assert [engine.hit(PROMPT), engine.hit(PROMPT), engine.hit(other_prompt(2))] == [0, 128, 0]
+    restarted = start_engine()
+    assert [restarted.hit(PROMPT), restarted.hit(other_prompt(2))] == [128, 0]
+
+
+def test_salts_and_prompt_logprobs_miss(start_engine, daemon):
+    engine = start_engine()
+    assert [engine.hit(PROMPT, cache_salt=salt) for salt in ("a", "b", None, "a")] == [0, 0, 0, 128]
+    assert engine.hit(PROMPT, prompt_logprobs=1) == 0
+    daemon.holds(leases=0)
+
+
+@pytest.mark.parametrize(
+    ("layers", "options"),
+    [
+        ((FULL, FULL), {"blocks": 40}),
+        ((FULL, FULL), {"blocks": 40, "overlapped": True, **WITH_OWN_CACHE}),
+        (HYBRID, {"blocks": 60, "overlapped": True, "pipeline_parallel_size": 2}),
+        (HYBRID, {"blocks": 60, **WITH_OWN_CACHE}),
+        ((MAMBA, FULL), {"blocks": 40, "overlapped": True, **WITH_OWN_CACHE}),
+    ],
+    ids=["full", "overlapped", "pipeline", "window", "mamba"],
+)
+def test_random_traffic(start_engine, daemon, layers, options):
+    chance = random.Random(7)
+    engine = start_engine(layers, **options)
+    requests, aborted = [], []
+    for number in range(60):
+        earlier = [list(each.all_token_ids) for each in requests[-12:]]
+        stem = chance.choice([*earlier, PROMPT])[: chance.choice([40, 100, 170, 170])]
+        tail = other_prompt(number, chance.randrange(1, 20))
+        requests.append(engine.add(stem + tail, new_tokens=chance.randrange(1, 60)))
+        for _ in range(chance.randrange(12)):
+            engine.step()
+        if chance.random() < 0.25 and not (victim := chance.choice(requests[-5:])).is_finished():
+            engine.abort(victim)
+            aborted.append(victim)
+    engine.drain()
+    for request in set(requests) - set(aborted):
+        engine.assert_answered(request)
+    assert aborted and engine.stats["loads"] > 0
+    daemon.holds(leases=0, pending_transfers=0, pinned_objects=0)
