@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from support import models
+from support.daemon import Daemon
 from support.models import GREEDY, STORY, WINDOW, load_model, plain_generate
 from support.tensors import same_bytes
 
@@ -15,22 +16,29 @@ def random_prompt(tokens, device="cpu"):
     return torch.randint(3, 512, (1, tokens)).to(device)
 
 
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    """The prompts, what this process generated from them, and what another did afterwards."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.PRETRAINED)
+    torch.manual_seed(0)
+    prompts = {
+        "pretrained": tokenizer(STORY, return_tensors="pt").input_ids,
+        "windowed": random_prompt(85),
+    }
+    files = [tmp_path_factory.mktemp(name) / "file" for name in ("prompts", "results")]
+    torch.save(prompts, files[0])
+    with Daemon() as daemon:
+        first = models.generate_each(daemon.socket, prompts)
+        subprocess.run([sys.executable, models.__file__, daemon.socket, *files], check=True)
+    return prompts, first, torch.load(files[1])
+
+
 @pytest.mark.parametrize("name", ["pretrained", "windowed"])
-def test_a_second_process_gets_the_same_bits_and_tokens(daemon, tmp_path, name):
+def test_a_second_process_gets_the_same_bits_and_tokens(two_processes, name):
     model = load_model(name)
-    prompt = random_prompt(85)
-    if name == "pretrained":
-        tokenizer = transformers.AutoTokenizer.from_pretrained(models.PRETRAINED)
-        prompt = tokenizer(STORY, return_tensors="pt").input_ids
-    torch.save(prompt, tmp_path / "prompt")
-
-    def run_process():
-        files = [tmp_path / "prompt", tmp_path / "result"]
-        subprocess.run([sys.executable, models.__file__, name, daemon.socket, *files], check=True)
-        return torch.load(files[1])
-
-    missed, first_tokens, first_hidden, first_kv = run_process()
-    hit, tokens, hidden, kv = run_process()
+    prompt, first, second = (each[name] for each in two_processes)
+    missed, first_tokens, first_hidden, first_kv = first
+    hit, tokens, hidden, kv = second
     assert (missed, hit) == (0, (prompt.shape[1] - 1) // 16 * 16)
     assert hit >= 80
 

@@ -1,4 +1,4 @@
-"""Models for the tests of transformers. As a program: models.py NAME SOCKET PROMPT RESULT."""
+"""Models for the tests of transformers. As a program: models.py SOCKET PROMPTS RESULTS."""
 
 import sys
 
@@ -51,8 +51,17 @@ def kv_of(output):
     return [torch.stack([layer.keys, layer.values]) for layer in cache.layers]
 
 
+def generate_each(socket, prompts):
+    """For each model's name: the hit, the tokens, the hidden states and the KV."""
+    results = {}
+    for name, prompt in prompts.items():
+        model = load_model(name)
+        with PrefixCache(model, socket=socket, max_tokens=256, hidden_states=True) as cache:
+            run = cache.generate(prompt, **GREEDY)
+        results[name] = run.hit_tokens, run.sequences, run.hidden_states, kv_of(run.output)
+    return results
+
+
 if __name__ == "__main__":
-    name, socket, prompt, result = sys.argv[1:]
-    with PrefixCache(load_model(name), socket=socket, max_tokens=256, hidden_states=True) as cache:
-        run = cache.generate(torch.load(prompt), **GREEDY)
-    torch.save([run.hit_tokens, run.sequences, run.hidden_states, kv_of(run.output)], result)
+    socket, prompts, results = sys.argv[1:]
+    torch.save(generate_each(socket, torch.load(prompts)), results)
