@@ -3,6 +3,7 @@
 
 #include "server/tiers/cluster/connection.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <hiredis/hiredis.h>
 #include <sys/socket.h>
 
@@ -13,7 +14,7 @@
 namespace kvdepot::tiers::cluster {
 namespace {
 
-constexpr size_t kReceiveBytes = 256 * kKiB;
+constexpr size_t kReceiveBytes = 128 * kKiB;
 constexpr size_t kLongestReply = 4 * kMiB;
 
 absl::Status Broken(const std::string& cause) {
@@ -28,20 +29,44 @@ absl::StatusOr<bool> Moved(ssize_t bytes) {
   return Broken(std::generic_category().message(errno));
 }
 
-Reply ViewOf(const redisReply& reply) {
-  switch (reply.type) {
-    case REDIS_REPLY_NIL:
-      return {Reply::kNil};
-    case REDIS_REPLY_STRING:
-    case REDIS_REPLY_STATUS:
-      return {Reply::kText, {reply.str, reply.len}};
-    case REDIS_REPLY_INTEGER:
-      return {Reply::kNumber, {}, reply.integer};
-    case REDIS_REPLY_ERROR:
-      return {Reply::kError, {reply.str, reply.len}};
-    default:
-      return {Reply::kError, "a reply of an unexpected kind"};
+// Where the reader's replies go.
+struct Delivery {
+  void Deliver(const Reply& reply) {
+    if (status.ok()) status = on_reply(reply);
   }
+
+  absl::FunctionRef<absl::Status(const Reply&)> on_reply;
+  absl::Status status;
+};
+
+// That of this thread's call to the reader. hiredis's own pointer would be the one from when the
+// reply began, which may be many calls ago.
+thread_local Delivery* current_delivery = nullptr;
+
+// For all but strings, which have been delivered already.
+Reply ViewOf(const redisReply& reply) {
+  if (reply.type == REDIS_REPLY_NIL) return {Reply::kNil};
+  if (reply.type == REDIS_REPLY_INTEGER) return {Reply::kNumber, {}, reply.integer};
+  if (reply.type == REDIS_REPLY_STATUS) return {Reply::kText, {reply.str, reply.len}};
+  if (reply.type == REDIS_REPLY_ERROR) return {Reply::kError, {reply.str, reply.len}};
+  return {Reply::kError, "a reply of an unexpected kind"};
+}
+
+// Makes the reader deliver a string from its own buffer, and leave the reply's copy of it empty.
+void DeliverStringsInPlace(redisReader& reader) {
+  static const redisReplyObjectFunctions usual = *reader.fn;
+  static redisReplyObjectFunctions in_place = [] {
+    redisReplyObjectFunctions functions = usual;
+    functions.createString = [](const redisReadTask* task, char* text, size_t length) {
+      if (task->type == REDIS_REPLY_STRING && task->parent == nullptr) {
+        current_delivery->Deliver({Reply::kText, {text, length}});
+        length = 0;
+      }
+      return usual.createString(task, text, length);
+    };
+    return functions;
+  }();
+  reader.fn = &in_place;
 }
 
 }  // namespace
@@ -52,6 +77,7 @@ absl::StatusOr<Connection> Connection::Open(const Address& address) {
   if (context == nullptr) throw std::bad_alloc();
   if (context->err != 0) return Broken(context->errstr);
   context->reader->maxbuf = 0;  // Keeps its buffer between replies.
+  DeliverStringsInPlace(*context->reader);
   return connection;
 }
 
@@ -89,12 +115,17 @@ absl::StatusOr<bool> Connection::Receive(absl::FunctionRef<absl::Status(const Re
   if (bytes <= 0) return Moved(bytes);
 
   redisReader* const reader = context_->reader;
+  Delivery delivery{on_reply};
+  current_delivery = &delivery;
+  const absl::Cleanup reset = [] { current_delivery = nullptr; };
   redisReaderFeed(reader, buffer.data(), bytes);
   for (void* raw = nullptr; redisReaderGetReply(reader, &raw) == REDIS_OK;) {
     if (raw == nullptr && reader->len - reader->pos > kLongestReply) break;
     if (raw == nullptr) return true;
-    const std::unique_ptr<void, void (*)(void*)> reply(raw, freeReplyObject);
-    KVD_RETURN_IF_ERROR(on_reply(ViewOf(*static_cast<redisReply*>(raw))));
+    const std::unique_ptr<redisReply, void (*)(void*)> reply(static_cast<redisReply*>(raw),
+                                                             freeReplyObject);
+    if (reply->type != REDIS_REPLY_STRING) delivery.Deliver(ViewOf(*reply));
+    KVD_RETURN_IF_ERROR(delivery.status);
   }
   return absl::UnavailableError(
       "its reply makes no sense; check that it is Valkey or Redis, on a port without TLS, and that "

@@ -7,7 +7,7 @@ namespace kvdepot::tiers::cluster {
 namespace {
 
 constexpr size_t kMostCommands = 1024;
-constexpr uint64_t kMostExpectedBytes = 4 * kMiB;
+constexpr uint64_t kMostExpectedBytes = kMiB;
 constexpr uint64_t kMostUnsentBytes = 64 * kKiB;
 
 }  // namespace
@@ -31,7 +31,7 @@ absl::Status Link::Connect(Errands& resolver, absl::Time deadline) {
     sent_.push_back({Sent::kLogin});
   }
   // Changing between unrelated servers could undo a purge, so several must be one cluster's.
-  connection_->Append(options_.addresses.size() > 1 ? Command{{"CLUSTER", "KEYSLOT", "any"}}
+  connection_->Append(options_.addresses.size() > 1 ? Command{{"CLUSTER", "MYID"}}
                                                     : Command{{"PING"}});
   sent_.push_back({Sent::kGreeting});
   return absl::OkStatus();

@@ -19,6 +19,7 @@ struct Request {
 // A request on its way.
 struct Job {
   const Request* request = nullptr;
+  uint16_t slot = 0;
   int hops = 0;
   bool asking = false;  // It follows a slot that is on the move.
 };

@@ -29,9 +29,9 @@ struct Node {
   std::atomic<int64_t> silent_nanoseconds = 0;
 };
 
-// Chooses the server for a key. It learns who owns a slot only from redirections: a key without a
-// known owner goes to any server that is up, which either has it or says who does. So a lone server
-// is just a cluster that never redirects, and a failover needs no code. Thread-safe.
+// Chooses the server for a key. It needs no map of the cluster: a key without a known owner goes to
+// any server that is up, which has it or says who does, and whoever has it is remembered. So a lone
+// server is a cluster that never redirects, and a failover is one more redirection. Thread-safe.
 class Router {
  public:
   explicit Router(std::span<const Address> seeds);

@@ -24,7 +24,9 @@ const char* FixFor(std::string_view error) {
 absl::Status Session::Run(std::span<const Request> requests, OnAnswer on_answer,
                           absl::Time deadline) {
   Batch batch{requests, on_answer, deadline};
-  for (const Request& request : requests) batch.to_route.emplace_back(Job{&request}, request.node);
+  for (const Request& request : requests) {
+    batch.to_route.emplace_back(Job{&request, SlotOf(request.command.words[1])}, request.node);
+  }
   bool late = absl::Now() >= deadline;
   while (!late && Step(batch)) late = absl::Now() >= deadline;
   if (late) GiveUp(batch);
@@ -44,7 +46,7 @@ absl::Status Session::Run(std::span<const Request> requests, OnAnswer on_answer,
 void Session::Route(Batch& batch) {
   for (auto& [job, known] : std::exchange(batch.to_route, {})) {
     absl::StatusOr<std::shared_ptr<Node>> node = known;
-    if (!known) node = servers_.router.Route(SlotOf(job.request->command.words[1]));
+    if (!known) node = servers_.router.Route(job.slot);
     if (node.ok() && (*node)->backoff.waiting()) node = servers_.router.last_fault();
     if (node.ok()) {
       links_.try_emplace(node->get(), *node, servers_.options).first->second.Add(job);
@@ -106,6 +108,7 @@ absl::Status Session::Handle(Batch& batch, const Link& link, const Job& job, con
   if (error.starts_with("MOVED ") || error.starts_with("ASK ")) {
     return Redirect(batch, link, job, error);
   }
+  if (!job.request->node && !job.asking) servers_.router.Assign(job.slot, link.node());
   if (reply.kind == Reply::kError && !error.starts_with("WRONGTYPE")) {
     batch.refusal.Update(absl::AbortedError(fmt::format("{} refused {}: {}; {}", NameOf(link),
                                                         job.request->command.words.front(),
@@ -129,9 +132,6 @@ absl::Status Session::Redirect(Batch& batch, const Link& link, Job job, std::str
   }
   const std::shared_ptr<Node> node = servers_.router.NodeAt(address);
   job.asking = error.starts_with("ASK");
-  if (!job.asking && !node->backoff.waiting()) {
-    servers_.router.Assign(SlotOf(job.request->command.words[1]), node);
-  }
   batch.to_route.emplace_back(job, node);
   return absl::OkStatus();
 }
@@ -142,7 +142,7 @@ void Session::Fail(Batch& batch, Link& link, const absl::Status& cause) {
   batch.fault.Update(fault);
   for (const Job& job : link.Close()) {
     if (job.request->node || job.hops >= kMostHops) continue;
-    batch.to_route.emplace_back(Job{job.request, job.hops + 1}, nullptr);
+    batch.to_route.emplace_back(Job{job.request, job.slot, job.hops + 1}, nullptr);
   }
 }
 
