@@ -12,7 +12,7 @@ namespace kvdepot::tiers::disk {
 // Reads and writes that run while the caller does something else. Not thread-safe.
 class IoQueue {
  public:
-  static constexpr size_t kDepth = 32;
+  static constexpr size_t kDepth = 128;
 
   enum class Direction { kRead, kWrite };
   struct Io {
@@ -30,8 +30,10 @@ class IoQueue {
   // Requires that all I/O has completed.
   virtual ~IoQueue() = default;
 
-  // Requires that fewer than kDepth are running.
+  // Requires that fewer than kDepth are running. Small ones may be held back, to go to the disk
+  // together, until Wait has to wait or Submit is called.
   virtual void Start(const Io& io) = 0;
+  virtual void Submit() {}
   // Unset if none completes in time. With a deadline in the past, it only looks.
   virtual std::optional<Completion> Wait(absl::Time deadline) = 0;
 };

@@ -1,5 +1,6 @@
 #include "server/tiers/disk/lane.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/time/clock.h>
 #include <sys/mman.h>
 
@@ -11,14 +12,11 @@
 namespace kvdepot::tiers::disk {
 namespace {
 
-constexpr size_t kDepth = IoQueue::kDepth;
-
 // On huge pages, a buffer is one range for the disk, and quick to pin.
 std::byte* AllocateBuffers() {
-  constexpr size_t kBytes = kDepth * Lane::kPieceBytes;
-  void* const buffers = std::aligned_alloc(2 * kMiB, kBytes);
+  void* const buffers = std::aligned_alloc(2 * kMiB, Lane::kBufferBytes);
   if (buffers == nullptr) throw std::bad_alloc();
-  (void)madvise(buffers, kBytes, MADV_HUGEPAGE);
+  (void)madvise(buffers, Lane::kBufferBytes, MADV_HUGEPAGE);
   return static_cast<std::byte*>(buffers);
 }
 
@@ -82,20 +80,30 @@ absl::Status Lane::Write(std::span<const Piece> pieces, Fill fill, absl::Time de
 absl::Status Lane::Run(IoQueue::Direction direction, std::span<const Piece> pieces, Fill fill,
                        Finish finish, absl::Time deadline) {
   while (running_ > 0) KVD_RETURN_IF_ERROR(AwaitOne(deadline));
+  // Small pieces need a deeper queue to keep a disk busy, and leave room for one.
+  uint64_t stride = kBlockBytes;
+  for (const Piece& piece : pieces) stride = std::max(stride, WholeBlocks(piece.bytes));
+  const size_t depth = std::min(IoQueue::kDepth, kBufferBytes / stride);
+  const auto buffer_of = [&](size_t i) {
+    return std::span(buffers_.get() + i % depth * stride, WholeBlocks(pieces[i].bytes));
+  };
+
+  const absl::Cleanup hold_nothing_back = [this] { queue_->Submit(); };
   for (size_t started = 0, finished = 0; finished < pieces.size();) {
     if (absl::Now() >= deadline) return Late();
-    if (started < pieces.size() && started < finished + kDepth) {
-      const size_t tag = started % kDepth;
-      const Piece& piece = pieces[started++];
-      fill(piece, BufferOf(tag, piece));
-      results_[tag].reset();
+    if (started < pieces.size() && started < finished + depth) {
+      const Piece& piece = pieces[started];
+      fill(piece, buffer_of(started));
+      results_[started % depth].reset();
       if (running_++ == 0) last_progress_ = absl::Now();
-      queue_->Start({tag, direction, piece.file, piece.file_offset, BufferOf(tag, piece)});
-    } else if (const size_t tag = finished % kDepth; results_[tag]) {
-      const Piece& piece = pieces[finished++];
-      const std::span<std::byte> buffer = BufferOf(tag, piece);
+      queue_->Start(
+          {started % depth, direction, piece.file, piece.file_offset, buffer_of(started)});
+      ++started;
+    } else if (const std::optional<int> result = results_[finished % depth]) {
+      const std::span<std::byte> buffer = buffer_of(finished);
       KVD_RETURN_IF_ERROR(
-          finish(piece, buffer, StatusOf(direction, *results_[tag], buffer.size())));
+          finish(pieces[finished], buffer, StatusOf(direction, *result, buffer.size())));
+      ++finished;
     } else {
       KVD_RETURN_IF_ERROR(AwaitOne(deadline));
     }
@@ -112,10 +120,6 @@ absl::Status Lane::AwaitOne(absl::Time deadline) {
   --running_;
   last_progress_ = absl::Now();
   return absl::OkStatus();
-}
-
-std::span<std::byte> Lane::BufferOf(size_t tag, const Piece& piece) {
-  return {buffers_.get() + tag * kPieceBytes, WholeBlocks(piece.bytes)};
 }
 
 }  // namespace kvdepot::tiers::disk

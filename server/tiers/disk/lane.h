@@ -28,6 +28,7 @@ void AppendPieces(const Folder& folder, size_t record, const Listing& listing,
 class Lane {
  public:
   static constexpr uint64_t kPieceBytes = 512 * kKiB;
+  static constexpr uint64_t kBufferBytes = 16 * kMiB;  // For all pieces under way.
 
   using Fill = absl::FunctionRef<void(const Piece&, std::span<std::byte>)>;
   using Take = absl::FunctionRef<void(const Piece&, absl::StatusOr<std::span<const std::byte>>)>;
@@ -46,7 +47,6 @@ class Lane {
   absl::Status Run(IoQueue::Direction direction, std::span<const Piece> pieces, Fill fill,
                    Finish finish, absl::Time deadline);
   absl::Status AwaitOne(absl::Time deadline);
-  std::span<std::byte> BufferOf(size_t tag, const Piece& piece);
 
   const std::unique_ptr<std::byte, void (*)(void*)> buffers_;
   const std::unique_ptr<IoQueue> queue_;

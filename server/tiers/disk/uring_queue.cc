@@ -1,6 +1,7 @@
 #include <absl/time/clock.h>
 #include <liburing.h>
 
+#include "common/limits.h"
 #include "common/status.h"
 #include "server/tiers/disk/io_queue.h"
 
@@ -31,17 +32,24 @@ class UringQueue final : public IoQueue {
       io_uring_prep_write(entry, io.file, io.buffer.data(), io.buffer.size(), io.offset);
     }
     io_uring_sqe_set_data64(entry, io.tag);
-    io_uring_submit(&ring_);  // What the kernel cannot take now stays queued for Wait.
+    held_bytes_ += io.buffer.size();
+    if (held_bytes_ >= kMostHeldBytes) Submit();
+  }
+
+  // What the kernel cannot take now stays queued for the next time.
+  void Submit() override {
+    held_bytes_ = 0;
+    if (io_uring_sq_ready(&ring_) > 0) io_uring_submit(&ring_);
   }
 
   std::optional<Completion> Wait(absl::Time deadline) override {
     io_uring_cqe* entry = nullptr;
     while (io_uring_peek_cqe(&ring_, &entry) != 0) {
+      Submit();
       const absl::Duration left = std::min(deadline - absl::Now(), absl::Seconds(1));
       if (left <= absl::ZeroDuration()) return std::nullopt;
       const timespec pause = absl::ToTimespec(left);
       __kernel_timespec timeout{pause.tv_sec, pause.tv_nsec};
-      if (io_uring_sq_ready(&ring_) > 0) io_uring_submit(&ring_);
       io_uring_wait_cqe_timeout(&ring_, &entry, &timeout);
     }
     const Completion completion{io_uring_cqe_get_data64(entry), entry->res};
@@ -50,7 +58,10 @@ class UringQueue final : public IoQueue {
   }
 
  private:
+  static constexpr size_t kMostHeldBytes = 512 * kKiB;
+
   io_uring ring_{};
+  size_t held_bytes_ = 0;
   bool open_ = false;
 };
 
