@@ -8,6 +8,7 @@ kvdepot_library(bench
                kernels/rig.cc transfer/busy_kernel.cu transfer/gpu_machine.cc
   NO_CUDA_SOURCES no_gpu.cc
   LINKS kvdepot_harness kvdepot_kernels kvdepot_replay CLI11::CLI11 nlohmann_json::nlohmann_json)
+add_subdirectory(tiers)
 
 add_executable(kvdepot-bench main.cc)
 target_link_libraries(kvdepot-bench PRIVATE kvdepot_bench kvdepot_warnings)

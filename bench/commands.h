@@ -7,5 +7,7 @@ namespace kvdepot::bench {
 Command AddTransfer(CLI::App& parent);
 Command AddKernels(CLI::App& parent);
 Command AddReplay(CLI::App& parent);
+Command AddDisk(CLI::App& parent);
+Command AddCluster(CLI::App& parent);
 
 }  // namespace kvdepot::bench

@@ -1,0 +1,9 @@
+# Records with known bytes, and private servers. The tests use them too.
+kvdepot_library(tier_rig
+  SOURCES private_server.cc record_set.cc tools.cc
+  LINKS kvdepot_harness kvdepot_tiers)
+
+kvdepot_library(tier_bench
+  SOURCES cluster_command.cc disk_command.cc trial.cc
+  LINKS kvdepot_tier_rig CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(kvdepot_bench PUBLIC kvdepot_tier_bench)
