@@ -32,6 +32,9 @@ install_packages() {
 
 install_build_tools() { install_packages "${build_packages[@]}"; }
 
+# redis-tools has the server too, and unlike redis-server starts no service.
+install_tier_tools() { install_packages fio redis-tools; }
+
 install_lint_tools() {
   install_packages "${lint_packages[@]}"
   install_python_tools lint ruff==0.14.10 mypy==1.19.1

@@ -49,6 +49,7 @@ set_property(SOURCE unit/hit_rate_test.cc PROPERTY
 target_compile_options(kvdepot-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd round_trip)
 install(TARGETS kvdepot-tests COMPONENT tests EXCLUDE_FROM_ALL)
+add_subdirectory(tiers)
 
 # A suite's name starts with its area, which is its CTest label.
 include(GoogleTest)

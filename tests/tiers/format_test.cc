@@ -1,0 +1,88 @@
+// Both formats, against the samples in fixtures/, which were made without this code.
+
+#include <absl/strings/escaping.h>
+
+#include <fstream>
+
+#include "client/harness/process.h"
+#include "tests/support/redis.h"
+#include "tests/tiers/disk_test.h"
+
+namespace kvdepot::test::stores {
+namespace {
+
+std::filesystem::path Fixture(const std::string& name) {
+  return harness::ProgramPath("../share/kvdepot/fixtures/" + name);
+}
+
+std::string SampleBytes(const Record& record) {
+  std::string bytes;
+  for (uint64_t at = 0; at < record.bytes; ++at) {
+    bytes += static_cast<char>((at + record.key[0]) % 251);
+  }
+  return bytes;
+}
+
+// Of a record that lies in one extent.
+std::span<char> MemoryOf(const Record& record) {
+  std::span<char> bytes;
+  record.memory->ForEachExtent(0, record.bytes, [&](memory::Extent extent) {
+    bytes = {reinterpret_cast<char*>(extent.data()), extent.size()};
+  });
+  return bytes;
+}
+
+void ExpectReadsSamples(Tier& tier, const RecordSet& set) {
+  EXPECT_EQ(tier.Read(set.records(), Soon()), std::vector(set.records().size(), true));
+  for (const Record& record : set.records()) {
+    EXPECT_TRUE(std::ranges::equal(MemoryOf(record), SampleBytes(record)));
+  }
+}
+
+using TiersFormat = DiskTest;
+
+TEST_F(TiersFormat, ReadsAndWritesTheDiskSampleOfVersion1) {
+  options_.bytes = 128 * kKiB;
+  copy(Fixture("disk-v1"), options_.path);
+  const RecordSet set(bench::NumberedRecords(kScope, GenerationOf(Open()), 0, {300, 20'000}));
+  ExpectReadsSamples(*tier_, set);
+  EXPECT_EQ(tier_->GetReport().records, 2);  // The third is purged.
+
+  remove(File("manifest"));
+  ASSERT_EQ(Open().Write(set.records(), WriteMode::kFlush, Soon()), Tally{.written = 2});
+  for (const auto& [name, bytes] :
+       {std::pair("manifest", 65), {"index", 256}, {"data.0", 12288}, {"data.1", 12288}}) {
+    EXPECT_EQ(ReadWhole(File(name)).substr(0, bytes),
+              ReadWhole(Fixture("disk-v1") / File(name).filename()).substr(0, bytes))
+        << name;
+  }
+}
+
+TEST_F(TiersFormat, ReadsAndWritesTheClusterSampleOfVersion1) {
+  const Record sample{.bytes = kMiB};
+  const auto server = StartServer();
+  std::map<std::string, std::string> parts;
+  std::ifstream lines(Fixture("cluster-v1.txt"));
+  for (std::string key, hex; lines >> key >> hex;) {
+    std::string value = absl::HexStringToBytes(hex);
+    if (key.starts_with("kvdepot:1:")) {
+      value += SampleBytes(sample).substr(parts.size() * 1'048'064, 1'048'064);
+      parts[key] = value;
+    }
+    Must(server->Call({"SET", key, value}));
+  }
+  ASSERT_EQ(parts.size(), 2);
+  const auto tier = Must(
+      tiers::OpenCluster({.addresses = {server->address()}, .timeout = std::chrono::seconds(30)}));
+  const RecordSet set(Numbered(*tier, 0, 1, sample.bytes));
+  ExpectReadsSamples(*tier, set);
+
+  Must(server->Call({"FLUSHALL"}));
+  ASSERT_EQ(tier->Write(set.records(), WriteMode::kBehind, Soon()), Tally{.written = 1});
+  for (const auto& [key, value] : parts) {
+    EXPECT_TRUE(Must(server->Call({"GET", key})) == PrivateServer::Words{value}) << key;
+  }
+}
+
+}  // namespace
+}  // namespace kvdepot::test::stores
