@@ -35,6 +35,33 @@ transfer:
   # core, up to 4.
   # cpu_threads: 4
 
+# The tiers below the host pool are off unless they are set here. See tiered.yaml.
+disk:
+  # A folder for this daemon alone, and how much its files take. A new size empties it.
+  # path: /var/cache/kvdepot
+  # size: 1TiB
+  # Spares the drive: beyond this much in a day, writes are dropped. 0 is no limit.
+  daily_writes: 0
+  # `auto` uses io_uring and direct I/O where it can; `fallback` uses neither.
+  io: auto
+
+cluster:
+  # A Valkey or Redis server, or some nodes of a cluster.
+  addresses: []
+  # user: kvdepot
+  # password_file: cluster.password
+  # Daemons share objects, and purges, only under one prefix.
+  key_prefix: kvdepot
+  # How long an object stays after its last use.
+  expiry: 24h
+  # A server that is silent for this long is left out until it answers.
+  timeout: 1s
+
+# How long a lookup may fetch from those tiers, if its caller waits that long.
+fetch_time: 2s
+# How long a clean stop may write the host pool to them.
+flush_time: 20s
+
 # Without these, only the daemon's own user can use it. See shared-machine.yaml.
 access:
   # A group, by name or number, whose users may attach workers.

@@ -19,9 +19,9 @@ check_dependencies() {
   may_include server/cache server/memory
   may_include server/tiers server/memory
   may_include server/transfer "$kernels|server/(layout|memory)"
-  may_include server/depot 'server/(cache|layout|memory|transfer)'
-  may_include server/config server/depot/options
-  may_include server/doctor 'server/(config|transfer)'
+  may_include server/depot 'server/(cache|layout|memory|tiers|transfer)'
+  may_include server/config 'server/(depot/options|tiers)'
+  may_include server/doctor 'server/(config|tiers|transfer)'
   may_include server/service "$wire|server/(config|depot|doctor)"
   may_include client "$wire|kvdepot/(client|kernels|keys|operation|shared_memory)\.h"
 }

@@ -26,7 +26,9 @@ add_subdirectory(tiers)
 kvdepot_library(depot
   SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc depot/operation.cc
           depot/registry.cc depot/store.cc depot/waiting_room.cc
-  LINKS kvdepot_cache kvdepot_transfer PkgConfig::prometheus)
+          depot/lower/fetch.cc depot/lower/generations.cc depot/lower/lower_tier.cc
+          depot/lower/lower_tiers.cc
+  LINKS kvdepot_cache kvdepot_tiers kvdepot_transfer PkgConfig::prometheus)
 
 kvdepot_library(config
   SOURCES config/keys.cc config/setting.cc config/settings.cc config/tcp_checks.cc
@@ -48,7 +50,7 @@ add_executable(kvdepotd main.cc)
 target_link_libraries(kvdepotd PRIVATE kvdepot_service kvdepot_warnings CLI11::CLI11)
 install(TARGETS kvdepotd COMPONENT programs)
 
-foreach(example kvdepot monitored shared-machine)
+foreach(example kvdepot monitored shared-machine tiered)
   configure_file(../config/${example}.yaml ${PROJECT_BINARY_DIR}/share/kvdepot/${example}.yaml COPYONLY)
   install(FILES ../config/${example}.yaml DESTINATION share/kvdepot COMPONENT programs)
 endforeach()

@@ -1,5 +1,6 @@
 // kvdepotd: reads its settings, serves, and stops cleanly on a signal.
 
+#include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -45,7 +46,7 @@ absl::Status Serve(const config::Settings& settings) {
   KVD_ASSIGN_OR_RETURN(const auto depot, depot::Depot::Create(settings.depot));
   for (const auto& [name, tenant] : settings.tenants)
     depot->cache().SetQuota(name, tenant.quota_bytes);
-  KVD_ASSIGN_OR_RETURN(const auto server, service::Server::Start(settings, *depot));
+  KVD_ASSIGN_OR_RETURN(auto server, service::Server::Start(settings, *depot));
   spdlog::info("kvdepotd {} is serving at {}, with a host pool of {} and {} on each GPU in use",
                KVDEPOT_VERSION, Quote(settings.socket), FormatBytes(settings.depot.host_pool_bytes),
                FormatBytes(settings.depot.transfer.gpu_pool_bytes));
@@ -53,6 +54,11 @@ absl::Status Serve(const config::Settings& settings) {
   int signal = 0;
   sigwait(&stop_signals, &signal);
   spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
+  server.reset();
+  const absl::Status flushed =
+      depot->Flush([](const depot::Milestone& /*milestone*/) { return true; },
+                   absl::Now() + absl::FromChrono(settings.depot.flush_time));
+  if (!flushed.ok()) spdlog::warn("{}", MessageOf(flushed));
   return absl::OkStatus();
 }
 

@@ -13,6 +13,7 @@ add_executable(kvdepot-tests
   daemon/layouts_test.cc
   daemon/lifecycle_test.cc
   daemon/liveness_test.cc
+  daemon/lower_tiers_test.cc
   daemon/mailbox_test.cc
   daemon/monitoring_test.cc
   daemon/replay_test.cc

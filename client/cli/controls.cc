@@ -66,7 +66,9 @@ absl::Status Await(Admin::Streaming<Request, v1::Progress> method, const char* d
                     absl::FormatDuration(arguments.timeout)));
   }
   KVD_RETURN_IF_ERROR(total.status());
-  PrintResult(json, {{"objects", total->objects()}, {"bytes", total->bytes()}}, done);
+  PrintResult(json, {{"objects", total->objects()}, {"bytes", total->bytes()}},
+              fmt::format("{} Lower tiers have {} from the host pool; {} had to be written.", done,
+                          Counted(total->objects(), "object"), FormatBytes(total->bytes())));
   return absl::OkStatus();
 }
 
@@ -125,7 +127,10 @@ void AddControls(Menu& menu) {
   quota.add_option("size", arguments->size, "Its share of the host pool, or none");
 
   for (CLI::App* app :
-       {&add({"flush", "Wait for the stores under way", {"flush"}}, Flush),
+       {&add({"flush",
+              "Wait for the stores under way, and write the host pool to the lower tiers",
+              {"flush"}},
+             Flush),
         &add({"drain", "Take no new work, finish what is left, and flush", {"drain --timeout 1m"}},
              Drain)}) {
     AddDuration(*app, "--timeout", arguments->timeout, "How long to wait");

@@ -29,6 +29,8 @@ Json ValueOf(const Message& message, const FieldDescriptor& field) {
       return absl::BytesToHexString(fields.GetString(message, &field));
     case FieldDescriptor::TYPE_ENUM:
       return fields.GetEnum(message, &field)->name();
+    case FieldDescriptor::TYPE_BOOL:
+      return fields.GetBool(message, &field);
     case FieldDescriptor::TYPE_UINT32:
       return fields.GetUInt32(message, &field);
     default:

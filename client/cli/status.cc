@@ -22,6 +22,18 @@ std::string Fill(uint64_t used, uint64_t capacity) {
                      Percent(used, capacity));
 }
 
+void PrintTier(const v1::TierStatus& tier) {
+  const std::string fill =
+      tier.capacity_bytes() == 0 ? "" : Fill(tier.used_bytes(), tier.capacity_bytes()) + ", ";
+  PrintRow(tier.name(), fmt::format("{}{}{}", tier.reachable() ? "" : "DOWN, ", fill, tier.mode()));
+  PrintRow("",
+           fmt::format("{} hit, {} read, {} written, {} dropped, {}",
+                       Counted(tier.hit_tokens(), "token"), FormatBytes(tier.read_bytes()),
+                       FormatBytes(tier.written_bytes()), Counted(tier.dropped_objects(), "object"),
+                       Counted(tier.failures(), "failure")));
+  if (!tier.last_error().empty()) PrintRow("", "last error: " + tier.last_error());
+}
+
 void PrintPools(const v1::GetStatusResponse& status) {
   const v1::HostPoolStatus& pool = status.host_pool();
   PrintRow("host pool",
@@ -32,6 +44,7 @@ void PrintPools(const v1::GetStatusResponse& status) {
                              Percent(pool.ready_bytes(), pool.capacity_bytes()),
                              pool.error().empty() ? "still growing" : pool.error()));
   }
+  for (const v1::TierStatus& tier : status.tiers()) PrintTier(tier);
   if (status.gpus().empty()) PrintRow("GPUs", "none in use");
   for (const v1::GpuStatus& gpu : status.gpus()) {
     PrintRow("GPU", fmt::format("{} ({}), pool of {}", gpu.name(), gpu.uuid(),

@@ -6,6 +6,7 @@
 #include "client/cli/lists.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
+#include "common/hash.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -46,10 +47,17 @@ absl::StatusOr<v1::ListNamespacesResponse> Find(const SweepArguments& arguments,
     }
   }
   if (!arguments.name_space || !by_model.namespaces().empty()) return by_model;
+  if (by_id.namespaces().empty() && arguments.tenant &&
+      KeyFromHex(name)) {  // A lower tier may have it.
+    v1::NamespaceStatus& unlisted = *by_id.add_namespaces();
+    unlisted.set_id(name);
+    unlisted.set_tenant(*arguments.tenant);
+  }
   if (by_id.namespaces_size() == 1) return by_id;
   return absl::NotFoundError(
       by_id.namespaces().empty()
-          ? fmt::format("no namespace has the id or model {}; `kvdepot namespaces` lists them",
+          ? fmt::format("no namespace has the id or model {}; `kvdepot namespaces` lists them. For "
+                        "one that only a lower tier holds, give its whole id and --tenant",
                         Quote(name))
           : fmt::format("several ids start with {}; give more digits", Quote(name)));
 }
@@ -76,22 +84,19 @@ absl::Status Run(const Verb& verb, const SweepArguments& arguments, const Admin&
   }
   KVD_ASSIGN_OR_RETURN(const v1::ListNamespacesResponse found, Find(arguments, admin));
   v1::Selection selection;
+  selection.set_all(arguments.all);
+  selection.set_tenant(arguments.tenant.value_or(""));
   if (arguments.name_space) {
-    for (const auto& status : found.namespaces())
-      selection.mutable_namespaces()->add_ids(status.id());
-  } else if (arguments.tenant) {
-    selection.set_tenant(*arguments.tenant);
-  } else {
-    selection.set_all(true);
+    for (const auto& status : found.namespaces()) selection.add_namespace_ids(status.id());
   }
   if (verb.asks && !arguments.yes) KVD_RETURN_IF_ERROR(Confirm(arguments, found));
 
   KVD_ASSIGN_OR_RETURN(const v1::Progress total,
                        CallWithProgress(admin, verb.method, selection, verb.doing));
-  PrintResult(
-      json, {{"objects", total.objects()}, {"bytes", total.bytes()}},
-      fmt::format("{} {} ({}) in {}.", verb.done, Counted(total.objects(), "object"),
-                  FormatBytes(total.bytes()), Counted(found.namespaces_size(), "namespace")));
+  PrintResult(json, {{"objects", total.objects()}, {"bytes", total.bytes()}},
+              fmt::format("{} {} ({}) in {}{}.", verb.done, Counted(total.objects(), "object"),
+                          FormatBytes(total.bytes()), Counted(found.namespaces_size(), "namespace"),
+                          verb.asks ? ", and what any lower tier had" : ""));
   return absl::OkStatus();
 }
 

@@ -69,7 +69,20 @@ Json FrameOf(const Sample& before, const Sample& now) {
   frame["shed_objects_per_second"] = all.Rate(&v1::Counters::shed_objects);
   frame["tiers"].push_back({{"name", "host"},
                             {"used_bytes", now.status.host_pool().used_bytes()},
-                            {"capacity_bytes", now.status.host_pool().capacity_bytes()}});
+                            {"capacity_bytes", now.status.host_pool().capacity_bytes()},
+                            {"read_bytes_per_second", frame["loaded_bytes_per_second"]},
+                            {"written_bytes_per_second", frame["stored_bytes_per_second"]}});
+  for (int i = 0; i < now.status.tiers_size(); ++i) {
+    const v1::TierStatus& tier = now.status.tiers(i);
+    const Growth<v1::TierStatus> growth{
+        i < before.status.tiers_size() ? before.status.tiers(i) : tier, tier, seconds};
+    frame["tiers"].push_back(
+        {{"name", tier.name()},
+         {"used_bytes", tier.used_bytes()},
+         {"capacity_bytes", tier.capacity_bytes()},
+         {"read_bytes_per_second", growth.Rate(&v1::TierStatus::read_bytes)},
+         {"written_bytes_per_second", growth.Rate(&v1::TierStatus::written_bytes)}});
+  }
 
   std::map<std::string, v1::NamespaceStatus> earlier;
   for (const v1::NamespaceStatus& name_space : before.list.namespaces())
@@ -99,13 +112,19 @@ std::vector<std::string> WithTraffic(std::vector<std::string> cells, const Json&
 
 std::string Render(const Json& frame) {
   constexpr uint64_t kBar = 30;
-  Table tiers({"TIER", "", ">USED", ">SIZE", ">FULL"});
+  Table tiers({"TIER", "", ">USED", ">SIZE", ">FULL", ">READ/S", ">WRITE/S"});
   for (const Json& tier : frame["tiers"]) {
     const uint64_t used = tier["used_bytes"];
     const uint64_t size = tier["capacity_bytes"];
-    if (size == 0) continue;
-    tiers.Add({tier["name"], fmt::format("[{:.<{}}]", std::string(kBar * used / size, '#'), kBar),
-               FormatBytes(used), FormatBytes(size), Percent(used, size)});
+    std::vector<std::string> cells = {tier["name"], "", "-", "-",
+                                      "-"};  // A cluster's size is unknown.
+    if (size > 0) {
+      cells = {tier["name"], fmt::format("[{:.<{}}]", std::string(kBar * used / size, '#'), kBar),
+               FormatBytes(used), FormatBytes(size), Percent(used, size)};
+    }
+    cells.insert(cells.end(), {FormatBytes(tier["read_bytes_per_second"]),
+                               FormatBytes(tier["written_bytes_per_second"])});
+    tiers.Add(std::move(cells));
   }
   Table traffic(
       {"NAMESPACE", "TENANT", "MODEL", ">SIZE", ">TOKENS/S", ">HIT", ">LOAD/S", ">STORE/S"});

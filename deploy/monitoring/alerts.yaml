@@ -33,6 +33,14 @@ groups:
           summary: The host pool has stopped short of its size.
           description: "`kvdepot status` gives the cause."
 
+      - alert: KvdepotTierDown
+        expr: kvdepot_tier_up == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The {{ $labels.tier }} tier does not answer, so what only it holds is recomputed.
+          description: "`kvdepot status` has its last error, and `kvdepot doctor` the fix."
+
       - alert: KvdepotTransfersFailing
         expr: >-
           rate(kvdepot_failed_transfers_total[5m])

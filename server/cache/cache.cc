@@ -1,5 +1,7 @@
 #include "server/cache/cache.h"
 
+#include <chrono>
+
 namespace kvdepot::cache {
 
 Pins& Pins::operator=(Pins&& other) noexcept {
@@ -36,7 +38,7 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
   hit.chunks = LongestHit(reaches, keys.size(), [&](size_t space, uint32_t chunk) {
     return shelves[space] != nullptr && shelves[space]->Find(keys[chunk]) != nullptr;
   });
-  ++clock_;
+  Tick();
   std::vector<Kind> kinds;
   if (!shelves.empty()) kinds = policy_->OnLookup(ranks[0][0].scope(), keys, hit.chunks);
   auto shelf = shelves.begin();
@@ -46,7 +48,7 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
       for (uint32_t chunk = FirstNeeded(space.reach, hit.chunks); chunk < hit.chunks; ++chunk) {
         Object& object = *(*shelf)->Find(keys[chunk]);
         index_.Pin(object, clock_);
-        Index::Keep(object);
+        index_.Keep(object);
         if (!kinds.empty()) Index::SetKind(object, kinds[chunk]);
         if (!space.reach) index_.Link(object);  // It may have been stored before its parent.
         pins.objects_.push_back(&object);
@@ -62,14 +64,41 @@ Pins Cache::Pin(const Space& space, std::span<const Key> keys,
   Pins pins(this);
   pins.objects_.resize(keys.size());
   const absl::MutexLock lock(&mutex_);
-  ++clock_;
+  Tick();
   const Shelf* const shelf = index_.Find(space.id);
   for (size_t chunk = 0; shelf != nullptr && chunk < keys.size(); ++chunk) {
     Object* const object = needed(chunk) ? shelf->Find(keys[chunk]) : nullptr;
     if (object == nullptr) continue;
     index_.Pin(*object, clock_);
-    Index::Keep(*object);
+    index_.Keep(*object);
     pins.objects_[chunk] = object;
+  }
+  return pins;
+}
+
+std::vector<bool> Cache::Contents(const Space& space, std::span<const Key> keys) const {
+  std::vector<bool> cached(keys.size());
+  const absl::MutexLock lock(&mutex_);
+  const Shelf* const shelf = index_.Find(space.id);
+  for (size_t i = 0; shelf != nullptr && i < keys.size(); ++i)
+    cached[i] = shelf->Find(keys[i]) != nullptr;
+  return cached;
+}
+
+Pins Cache::Peek(std::span<const Event> events, uint64_t max_bytes) {
+  Pins pins(this);
+  uint64_t bytes = 0;
+  const absl::MutexLock lock(&mutex_);
+  for (const Event& event : events) {
+    const Shelf* const shelf = index_.Find(event.space);
+    Object* object = shelf != nullptr ? shelf->Find(event.key) : nullptr;
+    if (object != nullptr && Index::IsSpare(*object)) object = nullptr;
+    if (object != nullptr) {
+      if (bytes > 0 && bytes + shelf->space.object_bytes > max_bytes) break;
+      bytes += shelf->space.object_bytes;
+      index_.Pin(*object, /*now=*/0);
+    }
+    pins.objects_.push_back(object);
   }
   return pins;
 }
@@ -132,6 +161,11 @@ std::optional<memory::Allocation> Cache::Allocate(uint64_t bytes, int node) {
     std::optional<memory::Allocation> allocation = allocator_.Allocate(bytes, node);
     if (allocation || !index_.EvictOne()) return allocation;
   }
+}
+
+uint64_t Cache::Tick() {
+  index_.SetRound(std::chrono::steady_clock::now().time_since_epoch() / std::chrono::minutes(1));
+  return ++clock_;
 }
 
 void Cache::PassTime(uint64_t objects, uint64_t bytes) {

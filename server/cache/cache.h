@@ -83,11 +83,21 @@ class Cache {
   // One entry for each key.
   Pins Pin(const Space& space, std::span<const Key> keys, absl::FunctionRef<bool(size_t)> needed);
 
+  // Neither of these counts as a use. The second pins the objects of the first events, as many as
+  // stay within `max_bytes` but at least one, and leaves out spare ones.
+  std::vector<bool> Contents(const Space& space, std::span<const Key> keys) const;
+  Pins Peek(std::span<const Event> events, uint64_t max_bytes);
+
+  // Objects of the stores that begin from now on have at least the epoch that this returns.
+  uint32_t NewEpoch() { return ++epoch_; }
+
   // From now on the tenant's stores evict its own objects to stay within `bytes`. So does this, as
   // far as they can go.
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
 
   EventFeed& events() { return events_; }
+  // Each object that is stored or hit, unless it is spare, at most once a minute.
+  EventFeed& offers() { return offers_; }
   Report GetReport() const;
   std::map<Key, Usage> UsageByNamespace() const;
 
@@ -104,16 +114,20 @@ class Cache {
   std::optional<memory::Allocation> Allocate(uint64_t bytes, int node)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Begins a use of the cache, and returns its time.
+  uint64_t Tick() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Moves the clock on by the share of the cache that these new objects take.
   void PassTime(uint64_t objects, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   memory::Allocator& allocator_;
   const size_t max_objects_;
   EventFeed events_;
+  EventFeed offers_;
+  std::atomic<uint32_t> epoch_ = 0;
 
-  mutable absl::Mutex mutex_;  // Taken before the feed's.
+  mutable absl::Mutex mutex_;  // Taken before the feeds'.
   const std::unique_ptr<Policy> policy_ ABSL_PT_GUARDED_BY(mutex_);
-  Index index_ ABSL_GUARDED_BY(mutex_){events_, *policy_};
+  Index index_ ABSL_GUARDED_BY(mutex_){events_, offers_, *policy_};
   uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;  // See kTicksPerPool.
 };
 

@@ -60,6 +60,12 @@ void Index::SetHeld(Object& object, bool held) {
   if (IsEvictable(object)) order_.Add(object);
 }
 
+void Index::Keep(Object& object) {
+  object.spare_ = false;
+  if (std::exchange(object.offered_in_, round_) != round_)
+    offers_.Add(Event::Of(Event::Kind::kStored, object));
+}
+
 void Index::Link(Object& object) {
   if (object.holds_parent_ || object.position_ == 0) return;
   Object* const parent = object.shelf_.Find(object.parent_);

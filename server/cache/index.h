@@ -21,7 +21,8 @@ class Index {
   using Shelves = absl::flat_hash_map<Key, std::unique_ptr<Shelf>>;
   using Tenants = std::map<std::string, Tenant>;
 
-  Index(EventFeed& events, const Policy& policy) : events_(events), order_(policy) {}
+  Index(EventFeed& events, EventFeed& offers, const Policy& policy)
+      : events_(events), offers_(offers), order_(policy) {}
 
   // Null if the space has no shelf.
   Shelf* Find(const Key& space) const;
@@ -41,10 +42,14 @@ class Index {
   void SetHeld(Object& object, bool held);
 
   // These three require that the object is pinned.
-  static void Keep(Object& object) { object.spare_ = false; }
+  // Marks it as not spare, and offers it to the lower tiers, once in each round.
+  void Keep(Object& object);
   static void SetKind(Object& object, Kind kind) { object.kind_ = kind; }
   // Makes the object's parent, if it is cached, outlive it.
   void Link(Object& object);
+
+  static bool IsSpare(const Object& object) { return object.spare_; }
+  void SetRound(uint64_t round) { round_ = round % UINT8_MAX + 1; }
 
   // Both return false if nothing can go.
   bool EvictOne() { return Evict(order_.First()); }
@@ -71,6 +76,8 @@ class Index {
   void DropIfUnused(Tenants::iterator tenant);
 
   EventFeed& events_;
+  EventFeed& offers_;
+  uint8_t round_ = 1;
   Tenants tenants_;
   Shelves shelves_;
   absl::flat_hash_set<std::unique_ptr<Shelf>> purged_;

@@ -36,15 +36,29 @@ struct Shelf;
 // The stored bytes of one chunk, transfer group and shard. They never change.
 class Object {
  public:
+  // What decides whether it may be written to a lower tier.
+  struct Origin {
+    uint32_t epoch = 0;       // The cache's, when its store began.
+    bool is_private = false;  // It came from this daemon's own disk.
+  };
+
   Object(Shelf& shelf, const Key& key, const Key& parent, uint32_t position,
-         memory::Allocation bytes)
-      : shelf_(shelf), key_(key), parent_(parent), bytes_(std::move(bytes)), position_(position) {}
+         memory::Allocation bytes, Origin origin)
+      : shelf_(shelf),
+        key_(key),
+        parent_(parent),
+        bytes_(std::move(bytes)),
+        position_(position),
+        epoch_(origin.epoch),
+        is_private_(origin.is_private) {}
 
   const Shelf& shelf() const { return shelf_; }
   const Key& key() const { return key_; }
   const Key& parent() const { return parent_; }
   uint32_t position() const { return position_; }
   const memory::Allocation& bytes() const { return bytes_; }
+  uint32_t epoch() const { return epoch_; }
+  bool is_private() const { return is_private_; }
 
  private:
   friend class EvictionOrder;
@@ -59,6 +73,9 @@ class Object {
   const uint32_t position_;
   uint32_t pins_ = 0;
   uint32_t children_ = 0;
+  const uint32_t epoch_;
+  const bool is_private_;
+  uint8_t offered_in_ = 0;  // The round; 0 for never.
   Kind kind_ = 0;
   bool holds_parent_ = false;
   bool spare_ = true;

@@ -14,7 +14,7 @@ Writer::Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int nod
 }
 
 void Writer::Begin() {
-  now_ = ++cache_.clock_;
+  now_ = cache_.Tick();
   kinds_ = cache_.policy_->OnStore(shelves_[0].space.scope(),
                                    chain_.position > 0 ? &chain_.parent : nullptr, chain_.keys);
   const auto chunks = static_cast<uint32_t>(chain_.keys.size());
@@ -45,7 +45,7 @@ void Writer::KeepEarlierChunks(const Shelf& shelf, uint32_t point) {
     Object* const object = shelf.Find(key);
     if (object == nullptr || object->position() >= position) return;
     cache_.index_.Pin(*object, now_);
-    Index::Keep(*object);
+    cache_.index_.Keep(*object);
     pins_.objects_.push_back(object);
     key = object->parent();
     position = object->position();
@@ -122,7 +122,8 @@ void Writer::Publish(std::vector<Reservation> batch) {
     }
     const Key& parent = chunk == 0 ? chain_.parent : chain_.keys[chunk - 1];
     auto object = std::make_unique<Object>(shelf, chain_.keys[chunk], parent,
-                                           chain_.position + chunk, std::move(reservation.bytes));
+                                           chain_.position + chunk, std::move(reservation.bytes),
+                                           Object::Origin{epoch_, reservation.is_private});
     Settle(cache_.index_.Insert(std::move(object), now_, kinds_[chunk]), chunk);
     ++tally_.stored;
     tally_.stored_bytes += bytes;
@@ -139,7 +140,7 @@ void Writer::Settle(Object& object, uint32_t chunk) {
     cache_.index_.Unpin(object);  // Spare, so even this store may reuse its room.
     return;
   }
-  Index::Keep(object);
+  cache_.index_.Keep(object);
   if (!space.reach) cache_.index_.Link(object);
   pins_.objects_.push_back(&object);
 }

@@ -36,6 +36,7 @@ class Writer {
     uint32_t chunk;
     uint32_t space;
     memory::Allocation bytes;
+    bool is_private = false;  // See Object::Origin.
   };
   // Whether the worker has this chunk's bytes for this space.
   using Source = absl::FunctionRef<bool(size_t space, uint32_t chunk)>;
@@ -43,6 +44,9 @@ class Writer {
   // The cache must outlive the writer. The spaces are of one tenant. Memory on NUMA node `node` is
   // preferred.
   Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int node);
+
+  // Shortens the chain. Only before the first Reserve.
+  void EndAt(uint32_t chunks) { chain_.keys.resize(chunks); }
 
   bool done() const { return next_chunk_ == chain_.keys.size(); }
 
@@ -72,8 +76,9 @@ class Writer {
 
   Cache& cache_;
   OpenShelves shelves_;  // One for each space.
-  const Chain chain_;
+  Chain chain_;
   const int node_;
+  const uint32_t epoch_ = cache_.epoch_;
   uint64_t chunk_bytes_ = 0;
 
   uint64_t now_ = 0;

@@ -17,6 +17,8 @@ absl::StatusOr<uint64_t> ReadSegmentSize(const Value& value) {
   return bytes - bytes % kHugePage;
 }
 
+absl::StatusOr<std::string> ReadText(const Value& value) { return value.text(); }
+
 absl::StatusOr<std::string> ReadGpu(const Value& value) {
   if (value.text() == "all" || value.text().starts_with("GPU-")) return value.text();
   return InvalidArgument("{} is not a GPU; give a UUID from `nvidia-smi -L`, or all",
@@ -63,6 +65,27 @@ std::vector<Setting> KeysOf(Settings& settings) {
              depot.transfer.path, {"auto", "direct", "staged"}),
       Count({"transfer.cpu_threads", "Threads that copy for workers without a GPU"},
             depot.transfer.cpu_threads, 1, 256),
+      Plain({"disk.path", "A folder for the disk tier"}, depot.disk.path,
+            std::mem_fn(&Value::AsPath), std::identity()),
+      Size({"disk.size", "How much of the disk it takes"}, depot.disk.bytes, kMiB),
+      Size({"disk.daily_writes", "How much it may write in a day; 0 for no limit"},
+           depot.disk.write_bytes_per_day, 0),
+      Choice({"disk.io", "auto, or fallback for neither io_uring nor direct I/O"}, depot.disk.io,
+             {"auto", "fallback"}),
+      List({"cluster.addresses", "Valkey or Redis servers for the cluster tier"},
+           depot.cluster.addresses, ReadText, std::identity()),
+      Plain({"cluster.user", "Who to log in as"}, depot.cluster.user, ReadText, std::identity()),
+      Secret({"cluster.password", "the password of that user"}, depot.cluster.password, 1),
+      Plain({"cluster.key_prefix", "Daemons share only under one prefix"}, depot.cluster.key_prefix,
+            ReadText, std::identity()),
+      Duration({"cluster.expiry", "How long an unused object stays"}, depot.cluster.expiry,
+               absl::Hours(24 * 365)),
+      Duration({"cluster.timeout", "A server that is silent so long is down"},
+               depot.cluster.timeout, absl::Seconds(5)),
+      Duration({"fetch_time", "How long a lookup may wait for the lower tiers"}, depot.fetch_time,
+               absl::Minutes(1)),
+      Duration({"flush_time", "How long a stop may write to the lower tiers"}, depot.flush_time,
+               absl::Hours(1)),
       Group({"access.group", "A group whose users may attach workers"}, access.group),
       Group({"access.admin_group", "A group whose users may use the admin socket"},
             access.admin_group),

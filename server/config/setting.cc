@@ -69,9 +69,10 @@ absl::StatusOr<std::string> Value::AsPath() const {
 
 absl::StatusOr<uint64_t> ReadSize(const Value& value, uint64_t least) {
   KVD_ASSIGN_OR_RETURN(const uint64_t bytes, ParseBytes(value.text()));
-  if (bytes >= least) return bytes;
+  // So few bytes mean that the unit is missing.
+  if (bytes >= std::max(least, kKiB) || (bytes == 0 && least == 0)) return bytes;
   return InvalidArgument("{} is only {}; give at least {}, with its unit", Quote(value.text()),
-                         FormatBytes(bytes), FormatBytes(least));
+                         FormatBytes(bytes), FormatBytes(std::max(least, kKiB)));
 }
 
 std::string ShowSize(uint64_t bytes) {

@@ -8,8 +8,28 @@
 #include "server/config/keys.h"
 #include "server/config/tcp_checks.h"
 #include "server/config/yaml_reader.h"
+#include "server/tiers/tier.h"
 
 namespace kvdepot::config {
+namespace {
+
+absl::Status CheckTiers(const Settings& settings) {
+  const depot::Options& depot = settings.depot;
+  if (depot.has_disk() != (depot.disk.bytes > 0)) {
+    return depot.has_disk() ? settings.Refuse("disk.path", "set disk.size too")
+                            : settings.Refuse("disk.size", "set disk.path too");
+  }
+  // This connects to nothing.
+  const absl::Status cluster =
+      depot.has_cluster() ? tiers::OpenCluster(depot.cluster).status() : absl::OkStatus();
+  return cluster.ok() ? cluster : settings.Refuse("cluster.addresses", MessageOf(cluster));
+}
+
+}  // namespace
+
+absl::Status Settings::Refuse(const std::string& key, const std::string& cause) const {
+  return InvalidArgument("{}: {}: {}", origins.at(key), key, cause);
+}
 
 std::string Address::text() const {
   const bool is_ipv6 = host.find(':') != std::string::npos;
@@ -34,6 +54,7 @@ absl::StatusOr<Settings> ReadSettings(const std::optional<std::string>& path,
     settings.origins[setting.key] = FlagOf(setting.key);
   }
   KVD_RETURN_IF_ERROR(CheckTcp(settings));
+  KVD_RETURN_IF_ERROR(CheckTiers(settings));
   return settings;
 }
 

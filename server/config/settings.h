@@ -57,6 +57,9 @@ enum class LogLevel { kDebug, kInfo, kWarning, kError };
 enum class LogFormat { kText, kJson };
 
 struct Settings {
+  // An error that names the line or the flag of `key`, which must have been set.
+  absl::Status Refuse(const std::string& key, const std::string& cause) const;
+
   std::string socket = DefaultSocketPath();
   std::vector<std::string> reserved_gpus;
   depot::Options depot;

@@ -30,28 +30,24 @@ Owned<EVP_PKEY> PrivateKeyOf(const File& file) {
           EVP_PKEY_free};
 }
 
-absl::Status Refuse(const Settings& settings, const std::string& key, const std::string& cause) {
-  return InvalidArgument("{}: {}: {}", settings.origins.at(key), key, cause);
-}
-
 absl::Status CheckTls(const Settings& settings) {
   const Tcp& tcp = settings.tcp;
   if (!tcp.certificate) {
     if (!tcp.key && !tcp.client_ca) return absl::OkStatus();
-    return Refuse(settings, tcp.key ? "tcp.key" : "tcp.client_ca", "set tcp.certificate too");
+    return settings.Refuse(tcp.key ? "tcp.key" : "tcp.client_ca", "set tcp.certificate too");
   }
-  if (!tcp.key) return Refuse(settings, "tcp.certificate", "set tcp.key too");
+  if (!tcp.key) return settings.Refuse("tcp.certificate", "set tcp.key too");
 
   constexpr const char* kNoCertificate = "the file has no certificate; give one in PEM";
   const Owned<X509> certificate = CertificateOf(*tcp.certificate);
-  if (!certificate) return Refuse(settings, "tcp.certificate", kNoCertificate);
+  if (!certificate) return settings.Refuse("tcp.certificate", kNoCertificate);
   if (tcp.client_ca && !CertificateOf(*tcp.client_ca)) {
-    return Refuse(settings, "tcp.client_ca", kNoCertificate);
+    return settings.Refuse("tcp.client_ca", kNoCertificate);
   }
   const Owned<EVP_PKEY> key = PrivateKeyOf(*tcp.key);
   if (!key || X509_check_private_key(certificate.get(), key.get()) != 1) {
-    return Refuse(settings, "tcp.key",
-                  "give the private key of tcp.certificate, in PEM and without a password");
+    return settings.Refuse(
+        "tcp.key", "give the private key of tcp.certificate, in PEM and without a password");
   }
   return absl::OkStatus();
 }
@@ -65,11 +61,10 @@ absl::Status CheckTcp(const Settings& settings) {
   for (const auto& [key, address] :
        {std::pair("tcp.admin", tcp.admin), {"tcp.metrics", tcp.metrics}}) {
     if (!address || address->loopback) continue;
-    return Refuse(
-        settings, key,
-        fmt::format("{} is beyond loopback, which needs TLS (tcp.certificate and tcp.key) "
-                    "and either tcp.token_file or tcp.client_ca; or listen on 127.0.0.1",
-                    address->text()));
+    return settings.Refuse(
+        key, fmt::format("{} is beyond loopback, which needs TLS (tcp.certificate and tcp.key) "
+                         "and either tcp.token_file or tcp.client_ca; or listen on 127.0.0.1",
+                         address->text()));
   }
   return absl::OkStatus();
 }

@@ -63,9 +63,12 @@ class Reader {
         KVD_RETURN_IF_ERROR(ReadSection(keys, document, ""));
       }
     } catch (const YAML::Exception& error) {
-      return At(error.mark, InvalidArgument("this is not valid YAML: {}; check the indentation "
-                                            "(spaces, not tabs) and the quotes",
-                                            Quote(error.msg)));
+      const bool pasted = text.find("\u00A0") != std::string::npos;
+      return At(
+          error.mark,
+          InvalidArgument("this is not valid YAML: {}; {}", Quote(error.msg),
+                          pasted ? "replace its no-break spaces with plain ones"
+                                 : "check the indentation (spaces, not tabs) and the quotes"));
     }
     return absl::OkStatus();
   }

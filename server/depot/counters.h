@@ -60,8 +60,6 @@ struct Counters {
   std::atomic<uint64_t> pending_transfers = 0;
   PendingStores pending_stores;
 
-  std::atomic<uint64_t> lookup_tokens = 0;
-  std::atomic<uint64_t> hit_tokens = 0;
   std::atomic<uint64_t> loaded_bytes = 0;
   std::atomic<uint64_t> stored_bytes = 0;
   std::atomic<uint64_t> failed_transfers = 0;

@@ -50,14 +50,16 @@ absl::StatusOr<std::unique_ptr<Depot>> Depot::Create(const Options& options) {
                        memory::HostPool::Create({.bytes = options.host_pool_bytes,
                                                  .segment_bytes = options.host_segment_bytes,
                                                  .nodes = Devices::GpuNodes}));
-  return std::unique_ptr<Depot>(new Depot(options, std::move(host_pool)));
+  std::unique_ptr<Depot> depot(new Depot(options, std::move(host_pool)));
+  KVD_RETURN_IF_ERROR(depot->tiers_.Open(options));
+  return depot;
 }
 
 Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool)
     : options_(options),
       host_pool_(std::move(host_pool)),
       cache_(host_pool_->allocator(), options.budget().max_objects, options.eviction),
-      ledger_(cache_, options.host_pool_bytes),
+      ledger_(cache_, tiers_, options.host_pool_bytes),
       devices_(options.transfer, *host_pool_),
       leases_(options.lease_time, FirstLeaseId()) {}
 
@@ -98,16 +100,50 @@ absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmap
   return absl::OkStatus();
 }
 
-absl::StatusOr<LookupResult> Depot::Lookup(const Key& attachment, std::span<const Key> keys) {
-  const cache::Clock::time_point start = cache::Clock::now();
+void Depot::Lookup(LookupRequest request, LookupCallback done) {
+  auto answer = [this, attachment = request.attachment, start = cache::Clock::now(),
+                 done = std::move(done)](std::span<const Key> keys, const Fetch* fetch) {
+    absl::StatusOr<LookupResult> result = LookupInHostPool(attachment, keys, fetch);
+    if (result.ok()) counters_.lookups.ObserveSince(start);
+    done(std::move(result));
+  };
+  std::vector<cache::Space> spaces;
+  if (!tiers_.empty()) spaces = SpacesToFetch(request.attachment);
+  if (spaces.empty()) return answer(request.keys, nullptr);
+  // A shorter hit is of more use than an answer that comes too late.
+  const absl::Duration time =
+      std::min(absl::FromChrono(options_.fetch_time), request.patience * 0.8);
+  tiers_.Prefetch(
+      {std::move(spaces), std::move(request.keys), absl::Now() + time},
+      [answer = std::move(answer)](const Fetch& fetch) { answer(fetch.keys(), &fetch); });
+}
+
+std::vector<cache::Space> Depot::SpacesToFetch(const Key& attachment) {
+  const absl::MutexLock lock(&mutex_);
+  leases_.Expire(cache::Clock::now());  // The fetch may need the room.
+  const absl::StatusOr<std::shared_ptr<Attachment>> caller = registry_.Find(attachment);
+  if (!caller.ok() || draining_) return {};
+  std::vector<cache::Space> spaces;
+  absl::flat_hash_set<Key> seen;
+  for (const Attachment* rank : registry_.InstanceOf(**caller).ranks) {
+    if (rank == nullptr) return {};
+    std::ranges::copy_if(rank->spaces, std::back_inserter(spaces),
+                         [&](const cache::Space& space) { return seen.insert(space.id).second; });
+  }
+  return spaces;
+}
+
+absl::StatusOr<LookupResult> Depot::LookupInHostPool(const Key& attachment,
+                                                     std::span<const Key> keys,
+                                                     const Fetch* fetch) {
   const absl::MutexLock lock(&mutex_);
   KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
   KVD_ASSIGN_OR_RETURN(LookupResult result, Lease(*caller, keys));
 
   const uint64_t chunk_tokens = caller->grouping.chunk_tokens;
-  counters_.lookup_tokens += keys.size() * chunk_tokens;
-  counters_.hit_tokens += result.hit_chunks * chunk_tokens;
-  counters_.lookups.ObserveSince(start);
+  lookup_tokens_ += keys.size() * chunk_tokens;
+  hit_tokens_ += result.hit_chunks * chunk_tokens;
+  if (fetch != nullptr) fetch->CountHit(result.hit_chunks, caller->grouping.chunk_tokens);
   caller->account->CountLookup(keys.size() * chunk_tokens, result.hit_chunks * chunk_tokens);
   spdlog::debug("worker {} hit {} of {} chunks", caller->holder.attachment, result.hit_chunks,
                 keys.size());
@@ -183,9 +219,11 @@ void Depot::StartWhenReady(std::shared_ptr<Operation> operation) {
   }
 }
 
-absl::Status Depot::Flush(const Progress& progress) {
+absl::Status Depot::Flush(const Progress& progress, absl::Time deadline) {
   const uint64_t next = counters_.pending_stores.added();
-  return AwaitNone([&] { return counters_.pending_stores.CountBelow(next); }, progress);
+  KVD_RETURN_IF_ERROR(
+      AwaitNone([&] { return counters_.pending_stores.CountBelow(next); }, progress));
+  return tiers_.Flush(progress, deadline);
 }
 
 absl::Status Depot::Drain(const Progress& progress) {
@@ -212,10 +250,13 @@ Depot::Report Depot::GetReport() {
   const size_t live_leases = leases().size();
   return {.host_pool = host_pool_->GetReport(),
           .cache = cache_.GetReport(),
+          .tiers = tiers_.GetReport(),
           .gpus = devices_.OpenGpus(),
           .instances = registry_.instances(),
           .attachments = registry_.attachments(),
-          .leases = live_leases};
+          .leases = live_leases,
+          .lookup_tokens = lookup_tokens_,
+          .hit_tokens = hit_tokens_};
 }
 
 std::vector<std::shared_ptr<const Attachment>> Depot::Attachments() {

@@ -24,10 +24,13 @@ class Depot {
   struct Report {
     memory::HostPool::Report host_pool;
     cache::Cache::Report cache;
+    std::vector<LowerTier::Report> tiers;
     std::vector<transfer::DeviceInfo> gpus;
     uint64_t instances = 0;
     uint64_t attachments = 0;
     uint64_t leases = 0;
+    uint64_t lookup_tokens = 0;
+    uint64_t hit_tokens = 0;
   };
 
   static absl::StatusOr<std::unique_ptr<Depot>> Create(const Options& options);
@@ -43,14 +46,15 @@ class Depot {
   // called, on another thread, once the copies have drained and the memory has been let go.
   absl::Status Detach(const Key& attachment, std::function<void()> on_unmapped = nullptr);
 
-  absl::StatusOr<LookupResult> Lookup(const Key& attachment, std::span<const Key> keys);
+  // Answers at once, unless a lower tier may have more than the host pool.
+  void Lookup(LookupRequest request, LookupCallback done);
   absl::Status Release(const Key& attachment, uint64_t lease, bool this_rank_only);
 
   void Start(LoadRequest request, LoadCallback done);
   void Start(StoreRequest request, StoreCallback done);
 
-  // Waits for the stores that are under way.
-  absl::Status Flush(const Progress& progress);
+  // Waits for the stores that are under way, and writes the host pool to the lower tiers.
+  absl::Status Flush(const Progress& progress, absl::Time deadline = absl::InfiniteFuture());
   // From now until Resume, lookups miss and stores are shed. Waits for the leases and transfers
   // that are left, and flushes.
   absl::Status Drain(const Progress& progress);
@@ -74,6 +78,11 @@ class Depot {
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
   // Leases expire when someone looks, which is always before their pins could matter.
   cache::LeaseTable& leases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Of every rank, each once. Empty if the lookup will miss whatever is cached.
+  std::vector<cache::Space> SpacesToFetch(const Key& attachment);
+  // `fetch` is what has been done for it, if anything.
+  absl::StatusOr<LookupResult> LookupInHostPool(const Key& attachment, std::span<const Key> keys,
+                                                const Fetch* fetch);
   absl::StatusOr<LookupResult> Lease(const Attachment& caller, std::span<const Key> keys)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
@@ -85,6 +94,7 @@ class Depot {
   Counters counters_;
   const std::unique_ptr<memory::HostPool> host_pool_;
   cache::Cache cache_;
+  LowerTiers tiers_{cache_};
   Ledger ledger_;
   ThreadPool unmapper_{1};  // Unmapping is slow, and must not hold up a queue or an RPC.
   Devices devices_;
@@ -94,6 +104,8 @@ class Depot {
   absl::Mutex mutex_;  // Taken before the cache's.
   Registry registry_ ABSL_GUARDED_BY(mutex_);
   cache::LeaseTable leases_ ABSL_GUARDED_BY(mutex_);
+  uint64_t lookup_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t hit_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

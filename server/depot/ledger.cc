@@ -44,7 +44,8 @@ std::shared_ptr<Account> Ledger::Open(const std::string& tenant, const Namespace
     if (accounts_.size() > kMostAccounts) CloseEmptyAccounts();
     if (accounts_.size() > kMostAccounts) closed = CloseIdlestAccount();
   }
-  if (closed) Sweep({.namespaces = {{*closed}}}, Action::kPurge, nullptr);
+  if (closed) Sweep({.namespaces = {{{*closed, ""}}}}, Action::kPurge, nullptr);
+  tiers_.Follow(account);
   return account;
 }
 
@@ -59,8 +60,10 @@ std::vector<Ledger::Entry> Ledger::List() {
 }
 
 absl::Status Ledger::Purge(const Selection& selection, const Progress& progress) {
+  // The tiers go first, or a lookup could bring their objects back into the host pool.
+  absl::Status status = tiers_.Purge(selection);
   Sweep(selection, Action::kPurge, progress);
-  return absl::OkStatus();
+  return status;
 }
 
 absl::Status Ledger::Pin(const Selection& selection, const Progress& progress) {

@@ -6,23 +6,14 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 
 #include "server/cache/sweep.h"
 #include "server/depot/account.h"
+#include "server/depot/lower/lower_tiers.h"
 #include "server/depot/progress.h"
+#include "server/depot/selection.h"
 
 namespace kvdepot::depot {
-
-// Which namespaces an operator means: those that match all that is set.
-struct Selection {
-  std::optional<std::string> tenant;
-  std::optional<std::set<Key>> namespaces;
-
-  bool Covers(const std::string& tenant_name, const Key& name_space) const {
-    return (!tenant || tenant == tenant_name) && (!namespaces || namespaces->contains(name_space));
-  }
-};
 
 // The accounts of the namespaces that are in use or cached, and what an operator does to them. Its
 // calls may be slow, and hold up no worker. Thread-safe.
@@ -34,8 +25,9 @@ class Ledger {
     bool unrewarded = false;  // It has been written for long, and never been hit.
   };
 
-  // The cache must outlive it.
-  Ledger(cache::Cache& cache, uint64_t pool_bytes) : cache_(cache), pool_bytes_(pool_bytes) {}
+  // The cache and the tiers must outlive it.
+  Ledger(cache::Cache& cache, LowerTiers& tiers, uint64_t pool_bytes)
+      : cache_(cache), tiers_(tiers), pool_bytes_(pool_bytes) {}
 
   // An account stays open while someone has it, or its namespace has objects. At the limit of
   // accounts, the one that has been idle longest is closed, and its objects are dropped.
@@ -43,7 +35,7 @@ class Ledger {
 
   std::vector<Entry> List();
 
-  // Once it has begun, nothing that was stored or being stored is found again.
+  // In every tier. Nothing that was stored or being stored when it began is found again.
   absl::Status Purge(const Selection& selection, const Progress& progress);
 
   // Keeps what is cached now from eviction, unless that would leave too little for new stores.
@@ -57,6 +49,7 @@ class Ledger {
   std::optional<Key> CloseIdlestAccount() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   cache::Cache& cache_;
+  LowerTiers& tiers_;
   const uint64_t pool_bytes_;
 
   absl::Mutex pin_mutex_;  // Held through a pin, so that two cannot pass its check together.

@@ -5,6 +5,7 @@
 
 #include "server/cache/policy/policy.h"
 #include "server/memory/budget.h"
+#include "server/tiers/options.h"
 #include "server/transfer/options.h"
 
 namespace kvdepot::depot {
@@ -16,10 +17,21 @@ struct Options {
   cache::Policy::Name eviction = cache::Policy::Name::kAdaptive;
   std::chrono::milliseconds lease_time = std::chrono::seconds(30);
   transfer::Options transfer;
+  tiers::DiskOptions disk;
+  tiers::ClusterOptions cluster;
+  std::chrono::milliseconds fetch_time = std::chrono::seconds(2);
+  std::chrono::milliseconds flush_time = std::chrono::seconds(20);
 
+  bool has_disk() const { return !disk.path.empty(); }
+  bool has_cluster() const { return !cluster.addresses.empty(); }
   memory::HostBudget budget() const {
-    return {host_pool_bytes,
-            max_objects.value_or(std::max<uint64_t>(host_pool_bytes / (16 * kKiB), 65536))};
+    constexpr uint64_t kBytesPerObject = 16 * kKiB;
+    // docs/tiers.md has these.
+    const uint64_t disk_records = std::min(disk.bytes / kBytesPerObject, uint64_t{1} << 24);
+    return {
+        host_pool_bytes,
+        max_objects.value_or(std::max<uint64_t>(host_pool_bytes / kBytesPerObject, 65536)),
+        (has_disk() ? 80 * kMiB + 130 * disk_records : 0) + 32 * kMiB * cluster.addresses.size()};
   }
 };
 

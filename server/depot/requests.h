@@ -3,6 +3,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include <atomic>
 #include <chrono>
@@ -24,6 +25,12 @@ struct AttachRequest {
   uint32_t chunk_tokens = 0;
   WorkerMemory memory;
   std::optional<Layout> layout;  // Its tensors lie wholly inside `memory`.
+};
+
+struct LookupRequest {
+  Key attachment{};
+  std::vector<Key> keys;
+  absl::Duration patience;  // How long the caller will wait for the answer.
 };
 
 struct LookupResult {
@@ -71,6 +78,9 @@ struct StoreRequest {
   Key parent{};
   bool ends_request = false;
 };
+
+// Called exactly once, on any thread.
+using LookupCallback = std::function<void(absl::StatusOr<LookupResult>)>;
 
 // Called exactly once, on any thread, when the transfer touches the worker's memory no more. For a
 // load, an error means that nothing was written.

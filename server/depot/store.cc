@@ -38,7 +38,9 @@ transfer::Piece Store::NextPiece(uint64_t max_bytes) {
   batch = writer_->Reserve(
       max_bytes, [this](size_t group, uint32_t chunk) { return plans()[group].Copies(chunk); });
   transfer::Piece piece(plans().size());
-  for (const auto& [chunk, group, bytes] : batch) piece[group].Add(plans()[group], chunk, bytes);
+  for (const cache::Writer::Reservation& room : batch) {
+    piece[room.space].Add(plans()[room.space], room.chunk, room.bytes);
+  }
   return piece;
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "server/tiers/tier.h"
 #include "server/transfer/device.h"
 
 namespace kvdepot::doctor {
@@ -112,6 +113,13 @@ Finding CheckHugePages() {
           fmt::format("run `echo madvise > {}` as root on the host", path)};
 }
 
+void AddProbe(const char* check, const std::vector<tiers::Finding>& probed,
+              std::vector<Finding>& findings) {
+  constexpr std::array kResults = {kOk, kWarning, kFailed};
+  for (const tiers::Finding& found : probed)
+    findings.push_back({check, kResults.at(found.level), found.text});
+}
+
 }  // namespace
 
 std::vector<Finding> Examine(const config::Settings& settings) {
@@ -120,6 +128,9 @@ std::vector<Finding> Examine(const config::Settings& settings) {
   findings.insert(findings.end(),
                   {CheckSocketFolder(settings), CheckProcessHandles(), CheckMemory(settings),
                    CheckLockedMemory(), CheckOpenFiles(), CheckHugePages()});
+  if (settings.depot.has_disk()) AddProbe("disk tier", tiers::Probe(settings.depot.disk), findings);
+  if (settings.depot.has_cluster())
+    AddProbe("cluster tier", tiers::Probe(settings.depot.cluster), findings);
   return findings;
 }
 

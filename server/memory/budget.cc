@@ -56,7 +56,7 @@ HostLimit FindHostLimit() {
 absl::Status CheckFits(const HostBudget& budget, const HostLimit& limit) {
   if (budget.bytes() <= limit.bytes) return absl::OkStatus();
   return absl::ResourceExhaustedError(fmt::format(
-      "a host pool of {} needs {} with its index and the program, which is above {}; lower "
+      "a host pool of {} needs {} with the indexes and the program, which is above {}; lower "
       "host_pool.size{}",
       FormatBytes(budget.pool_bytes), FormatBytes(budget.bytes()), limit.Describe(),
       limit.of_cgroup ? ", or raise the limit" : ""));

@@ -19,8 +19,11 @@ struct HostBudget {
 
   uint64_t pool_bytes = 0;
   uint64_t max_objects = 0;
+  uint64_t tier_bytes = 0;  // The lower tiers' buffers and index.
 
-  uint64_t bytes() const { return pool_bytes + max_objects * kIndexBytesPerObject + kProgramBytes; }
+  uint64_t bytes() const {
+    return pool_bytes + max_objects * kIndexBytesPerObject + tier_bytes + kProgramBytes;
+  }
 };
 
 struct HostLimit {

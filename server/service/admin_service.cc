@@ -19,23 +19,34 @@ namespace {
 constexpr int kMostWatchers = 16;
 constexpr size_t kMostQuotas = 4096;
 
-absl::StatusOr<depot::Selection> Parse(const v1::Selection& message) {
+absl::StatusOr<depot::Selection> SelectionOf(const v1::Selection& message, depot::Ledger& ledger) {
+  if (message.all() != (message.tenant().empty() && message.namespace_ids().empty())) {
+    return InvalidArgument("set all, or else namespace_ids or tenant");
+  }
   if (message.all()) return depot::Selection();
-  if (!message.tenant().empty()) return depot::Selection{.tenant = message.tenant()};
-  std::set<Key> ids;
-  for (const std::string& hex : message.namespaces().ids()) {
+  if (message.namespace_ids().empty()) return depot::Selection{.tenant = message.tenant()};
+
+  std::map<Key, std::string> known;
+  for (const depot::Ledger::Entry& entry : ledger.List())
+    known[entry.account->id] = entry.account->tenant;
+  std::map<Key, std::string> named;
+  for (const std::string& hex : message.namespace_ids()) {
     const std::optional<Key> id = KeyFromHex(hex);
     if (!id) return InvalidArgument("{} is no namespace id; give all 32 digits", Quote(hex));
-    ids.insert(*id);
+    const std::string& tenant = known.try_emplace(*id, message.tenant()).first->second;
+    if (tenant.empty() || (!message.tenant().empty() && tenant != message.tenant())) {
+      return absl::NotFoundError(
+          fmt::format("namespace {} is unknown, or another tenant's; name its tenant", hex));
+    }
+    named[*id] = tenant;
   }
-  if (ids.empty()) return InvalidArgument("nothing is selected; set namespaces, tenant or all");
-  return depot::Selection{.namespaces = std::move(ids)};
+  return depot::Selection{.namespaces = std::move(named)};
 }
 
 std::string Describe(const v1::Selection& selection) {
-  if (selection.has_tenant()) return "tenant " + Quote(selection.tenant());
   if (selection.all()) return "everything";
-  return "namespaces " + Quote(absl::StrJoin(selection.namespaces().ids(), " "));
+  if (selection.namespace_ids().empty()) return "tenant " + Quote(selection.tenant());
+  return "namespaces " + Quote(absl::StrJoin(selection.namespace_ids(), " "));
 }
 
 }  // namespace
@@ -104,7 +115,7 @@ grpc::Status AdminService::RunOnLedger(const Context& context, const char* name,
                                        const v1::Selection& selection,
                                        ProgressStream& stream) const {
   return Change(context, fmt::format("{} {}", name, Describe(selection)), [&]() -> absl::Status {
-    KVD_ASSIGN_OR_RETURN(const depot::Selection parsed, Parse(selection));
+    KVD_ASSIGN_OR_RETURN(const depot::Selection parsed, SelectionOf(selection, depot_.ledger()));
     ProgressWriter progress(context, stream);
     return (depot_.ledger().*job)(parsed, std::ref(progress));
   });

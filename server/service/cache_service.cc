@@ -1,5 +1,7 @@
 #include "server/service/cache_service.h"
 
+#include <absl/time/clock.h>
+
 #include "common/status.h"
 #include "server/service/attach_call.h"
 #include "server/service/messages.h"
@@ -8,7 +10,6 @@ namespace kvdepot::service {
 namespace {
 
 using Methods = v1::Cache::AsyncService;
-using LookupCall = UnaryCall<v1::LookupRequest, v1::LookupResponse>;
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
 
 }  // namespace
@@ -23,8 +24,9 @@ void CacheService::Start(RpcLoop& loop) {
   Serve<DetachCall>(loop, service_, &Methods::RequestDetach, [this](const auto& call) {
     if (const absl::Status status = Detach(call); !status.ok()) call->Answer(status);
   });
-  Serve<LookupCall>(loop, service_, &Methods::RequestLookup,
-                    [this](const auto& call) { call->Answer(Lookup(call->request)); });
+  Serve<LookupCall>(loop, service_, &Methods::RequestLookup, [this](const auto& call) {
+    if (const absl::Status status = Lookup(call); !status.ok()) call->Answer(status);
+  });
   Serve<ReleaseCall>(loop, service_, &Methods::RequestRelease,
                      [this](const auto& call) { call->Answer(Release(call->request)); });
   const auto transfer = [this](const auto& call) {
@@ -42,11 +44,15 @@ absl::Status CacheService::Detach(const std::shared_ptr<DetachCall>& call) {
   return depot_.Detach(attachment, [call] { call->Answer(v1::DetachResponse()); });
 }
 
-absl::StatusOr<v1::LookupResponse> CacheService::Lookup(const v1::LookupRequest& request) {
-  KVD_ASSIGN_OR_RETURN(const Key attachment, ParseKey(request.attachment(), "attachment"));
-  KVD_ASSIGN_OR_RETURN(const std::vector<Key> keys, ParseKeys(request.keys(), "keys"));
-  KVD_ASSIGN_OR_RETURN(const depot::LookupResult result, depot_.Lookup(attachment, keys));
-  return ToMessage(result);
+absl::Status CacheService::Lookup(const std::shared_ptr<LookupCall>& call) {
+  depot::LookupRequest request{.patience =
+                                   absl::FromChrono(call->context.deadline()) - absl::Now()};
+  KVD_ASSIGN_OR_RETURN(request.attachment, ParseKey(call->request.attachment(), "attachment"));
+  KVD_ASSIGN_OR_RETURN(request.keys, ParseKeys(call->request.keys(), "keys"));
+  depot_.Lookup(std::move(request), [call](const absl::StatusOr<depot::LookupResult>& result) {
+    result.ok() ? call->Answer(ToMessage(*result)) : call->Answer(result.status());
+  });
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::ReleaseResponse> CacheService::Release(const v1::ReleaseRequest& request) {

@@ -23,9 +23,10 @@ class CacheService {
 
  private:
   using DetachCall = UnaryCall<v1::DetachRequest, v1::DetachResponse>;
+  using LookupCall = UnaryCall<v1::LookupRequest, v1::LookupResponse>;
 
   absl::Status Detach(const std::shared_ptr<DetachCall>& call);
-  absl::StatusOr<v1::LookupResponse> Lookup(const v1::LookupRequest& request);
+  absl::Status Lookup(const std::shared_ptr<LookupCall>& call);
   absl::StatusOr<v1::ReleaseResponse> Release(const v1::ReleaseRequest& request);
 
   const Daemon& daemon_;

@@ -44,8 +44,6 @@ class Page {
 void AddTraffic(const v1::Counters& total, const depot::Counters& live, Page& page) {
   page.Counter("lookup_tokens_total", "Tokens that lookups asked for.")
       .Sample(total.lookup_tokens());
-  page.Counter("hit_tokens_total", "Tokens that lookups found, by the tier that had them.")
-      .Sample(total.hit_tokens(), {{"tier", "host"}});
   page.Counter("transfer_bytes_total", "Bytes copied to and from workers.")
       .Sample(total.loaded_bytes(), {{"operation", "load"}})
       .Sample(total.stored_bytes(), {{"operation", "store"}});
@@ -65,10 +63,6 @@ void AddTraffic(const v1::Counters& total, const depot::Counters& live, Page& pa
 void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
   const v1::HostPoolStatus& pool = status.host_pool();
   const v1::Holdings& now = status.holdings();
-  page.Gauge("tier_capacity_bytes", "The size of a tier.")
-      .Sample(pool.capacity_bytes(), {{"tier", "host"}});
-  page.Gauge("tier_used_bytes", "The part of a tier that is taken.")
-      .Sample(pool.used_bytes(), {{"tier", "host"}});
   page.Gauge("host_pool_ready_bytes", "The part of the host pool that can be used so far.")
       .Sample(pool.ready_bytes());
   page.Gauge("gpu_pool_bytes", "The daemon's own pool on a GPU in use.");
@@ -80,6 +74,39 @@ void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
       .Sample(now.pending_transfers());
   page.Gauge("workers", "Attached ranks and schedulers.").Sample(now.attachments());
   page.Gauge("mapped_bytes", "Workers' memory that is mapped.").Sample(now.mapped_bytes());
+}
+
+void AddTiers(const v1::GetStatusResponse& status, Page& page) {
+  using Tier = v1::TierStatus;
+  const auto add_each = [&](uint64_t (Tier::*field)() const, const Labels& more = {}) {
+    for (const Tier& tier : status.tiers()) {
+      Labels labels = more;
+      labels.push_back({"tier", tier.name()});
+      page.Sample((tier.*field)(), std::move(labels));
+    }
+  };
+  const Labels host = {{"tier", "host"}};
+  uint64_t host_hits = status.counters().hit_tokens();
+  for (const Tier& tier : status.tiers()) host_hits -= tier.hit_tokens();
+  page.Counter("hit_tokens_total", "Tokens that lookups found, by the tier that had them.")
+      .Sample(host_hits, host);
+  add_each(&Tier::hit_tokens);
+  page.Gauge("tier_capacity_bytes", "The size of a tier; 0 for a cluster.")
+      .Sample(status.host_pool().capacity_bytes(), host);
+  add_each(&Tier::capacity_bytes);
+  page.Gauge("tier_used_bytes", "The part of a tier that is taken.")
+      .Sample(status.host_pool().used_bytes(), host);
+  add_each(&Tier::used_bytes);
+  page.Counter("tier_bytes_total", "Bytes read from and written to a lower tier.");
+  add_each(&Tier::read_bytes, {{"operation", "read"}});
+  add_each(&Tier::written_bytes, {{"operation", "write"}});
+  page.Counter("tier_dropped_objects_total", "Objects that were not written to a lower tier.");
+  add_each(&Tier::dropped_objects);
+  page.Counter("tier_failures_total", "Damaged records, and faults of a disk or server.");
+  add_each(&Tier::failures);
+  page.Gauge("tier_up", "1 if a lower tier answered when it was last tried.");
+  for (const Tier& tier : status.tiers())
+    page.Sample(tier.reachable() ? 1 : 0, {{"tier", tier.name()}});
 }
 
 // Only for the tenants that an operator has named.
@@ -107,6 +134,7 @@ std::string RenderMetrics(const Daemon& daemon) {
   page.Gauge("warnings", "Warnings that `kvdepot status` shows.").Sample(status.warnings_size());
   AddTraffic(status.counters(), daemon.depot.counters(), page);
   AddHoldings(status, page);
+  AddTiers(status, page);
   AddTenants(status, daemon.settings, page);
   return page.Render();
 }

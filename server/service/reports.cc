@@ -40,6 +40,22 @@ void FillPools(const depot::Depot::Report& report, v1::GetStatusResponse& status
   }
 }
 
+void FillTier(const depot::LowerTier::Report& report, v1::GetStatusResponse& status) {
+  v1::TierStatus& tier = *status.add_tiers();
+  tier.set_name(report.name);
+  tier.set_mode(report.mode);
+  tier.set_reachable(report.reachable);
+  tier.set_capacity_bytes(report.capacity_bytes);
+  tier.set_used_bytes(report.used_bytes);
+  tier.set_objects(report.records);
+  tier.set_hit_tokens(report.hit_tokens);
+  tier.set_read_bytes(report.read_bytes);
+  tier.set_written_bytes(report.written_bytes);
+  tier.set_dropped_objects(report.dropped_writes);
+  tier.set_failures(report.failures);
+  tier.set_last_error(Printable(MessageOf(report.last_error)));
+}
+
 void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
                 v1::GetStatusResponse& status) {
   v1::Holdings& holdings = *status.mutable_holdings();
@@ -52,8 +68,8 @@ void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
   holdings.set_pending_transfers(live.pending_transfers);
 
   v1::Counters& counters = *status.mutable_counters();
-  counters.set_hit_tokens(live.hit_tokens);  // First, so that it is never above the next.
-  counters.set_lookup_tokens(live.lookup_tokens);
+  counters.set_lookup_tokens(report.lookup_tokens);
+  counters.set_hit_tokens(report.hit_tokens);
   counters.set_loaded_bytes(live.loaded_bytes);
   counters.set_stored_bytes(live.stored_bytes);
   counters.set_failed_transfers(live.failed_transfers);
@@ -77,6 +93,7 @@ v1::GetStatusResponse ReportStatus(const Daemon& daemon) {
 
   const depot::Depot::Report report = daemon.depot.GetReport();
   FillPools(report, status);
+  for (const depot::LowerTier::Report& tier : report.tiers) FillTier(tier, status);
   FillCounts(report, daemon.depot.counters(), status);
   for (const auto& [name, usage] : report.cache.tenants) {
     *status.add_tenants() = ReportTenant(name, usage);

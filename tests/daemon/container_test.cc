@@ -1,7 +1,5 @@
 // The daemon as a container has it: in namespaces of its own, and under a limit on memory.
 
-#include <fstream>
-
 #include "common/limits.h"
 #include "tests/support/operator_test.h"
 
@@ -105,13 +103,7 @@ TEST_P(FaultsMemoryLimit, ResidentMemoryStaysInBudgetHoweverSmallTheObjects) {
   EXPECT_EQ(Holdings().objects(), 65536);
   EXPECT_EQ(tiny.Restore(PromptKeys(39, 8192)), 8192);
 
-  // Workers' memory that the daemon has mapped is theirs.
-  std::ifstream status(fmt::format("/proc/{}/status", daemon().process().pid()));
-  uint64_t resident = 0;
-  for (std::string word; status >> word;) {
-    if (uint64_t kib = 0; (word == "RssAnon:" || word == "RssFile:") && status >> kib)
-      resident += kib * kKiB;
-  }
+  const uint64_t resident = ResidentBytes(daemon().process().pid());
   EXPECT_GT(resident, 128 * kMiB);
   // The pool, 256 bytes for each object, and the program; CUDA's libraries come on top.
   EXPECT_LE(resident, (128 + 16 + 64 + (harness::FindGpu().ok() ? 256 : 0)) * kMiB);

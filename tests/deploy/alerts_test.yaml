@@ -24,6 +24,8 @@ tests:
       - { series: 'kvdepot_shed_objects_total{instance="well"}', values: 7x60 }
       - { series: 'kvdepot_shed_objects_total{instance="shedding"}', values: 0+1x60 }
       - { series: 'kvdepot_shed_objects_total{instance="drained"}', values: 0+1x60 }
+      - { series: 'kvdepot_tier_up{instance="well", tier="disk"}', values: 1x60 }
+      - { series: 'kvdepot_tier_up{instance="cut-off", tier="cluster"}', values: 0x60 }
       - { series: 'kvdepot_warnings{instance="well"}', values: 0x60 }
       - { series: 'kvdepot_warnings{instance="unhit"}', values: 1x60 }
     promql_expr_test:
@@ -36,4 +38,5 @@ tests:
           - { labels: '{alertname="KvdepotPoolShort", instance="short"}', value: 1 }
           - { labels: '{alertname="KvdepotTransfersFailing", instance="failing"}', value: 1 }
           - { labels: '{alertname="KvdepotSheddingStores", instance="shedding"}', value: 1 }
+          - { labels: '{alertname="KvdepotTierDown", instance="cut-off"}', value: 1 }
           - { labels: '{alertname="KvdepotWarning", instance="unhit"}', value: 1 }

@@ -19,8 +19,9 @@ def get(url):
 
 
 @pytest.fixture
-def daemon(start_daemon):
-    daemon = start_daemon("--tcp-metrics", "127.0.0.1:0")
+def daemon(start_daemon, folder):
+    disk = ["--disk-path", folder / "disk", "--disk-size", "64MiB"]
+    daemon = start_daemon("--tcp-metrics", "127.0.0.1:0", *disk)
     daemon.cli("quota", "default", "8MiB")
     run("round_trip", daemon.socket)
     return daemon

@@ -110,8 +110,9 @@ void DaemonTest::ExpectNothingLeft() {
 
   // No reservation is left: the pool holds the stored bytes, each object rounded up, and no more.
   const v1::GetStatusResponse status = Status();
-  EXPECT_LE(status.host_pool().used_bytes(),
-            status.counters().stored_bytes() + 255 * status.holdings().objects());
+  uint64_t added = status.counters().stored_bytes();
+  for (const v1::TierStatus& tier : status.tiers()) added += tier.read_bytes();
+  EXPECT_LE(status.host_pool().used_bytes(), added + 255 * status.holdings().objects());
 }
 
 void DaemonTest::PrepareDaemon(const std::string& pool, const std::string& settings) {

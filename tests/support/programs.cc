@@ -1,5 +1,6 @@
 #include "tests/support/programs.h"
 
+#include <fstream>
 #include <sstream>
 
 namespace kvdepot::test {
@@ -38,6 +39,16 @@ std::vector<Json> JsonLines(const std::string& text) {
   return lines;
 }
 
+uint64_t ResidentBytes(pid_t pid) {
+  std::ifstream status("/proc/" + std::to_string(pid) + "/status");
+  uint64_t bytes = 0;
+  for (std::string word; status >> word;) {
+    if (uint64_t kib = 0; (word == "RssAnon:" || word == "RssFile:") && status >> kib)
+      bytes += kib * 1024;
+  }
+  return bytes;
+}
+
 void MakeSecrets(const std::filesystem::path& folder) {
   const Result result = RunScript(R"(
     cd "$1"
@@ -51,7 +62,7 @@ void MakeSecrets(const std::filesystem::path& folder) {
     make stranger
     make tls -CA ca.crt -CAkey ca.key
     make client -CA ca.crt -CAkey ca.key
-    for name in tcp admin batch; do openssl rand -hex 16 >$name.token; done
+    for file in tcp.token admin.token batch.token cluster.password; do openssl rand -hex 16 >$file; done
   )",
                                   {folder});
   if (result.code != 0) throw std::runtime_error(result.errors);

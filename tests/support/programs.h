@@ -45,8 +45,11 @@ Result RunScript(const std::string& script, const Arguments& arguments = {});
 Json JsonOf(const Result& result);
 std::vector<Json> JsonLines(const std::string& text);
 
+// Without shared memory, which is the workers'.
+uint64_t ResidentBytes(pid_t pid);
+
 // Makes ca.crt; tls.crt and client.crt, which it has signed; stranger.crt, which it has not; a .key
-// for each; and tcp.token, admin.token and batch.token.
+// for each; and tcp.token, admin.token, batch.token and cluster.password.
 void MakeSecrets(const std::filesystem::path& folder);
 
 }  // namespace kvdepot::test

@@ -105,6 +105,8 @@ TEST(CliSettings, AMistakeIsRefusedWithItsLineAndTheFix) {
       {"transfer.path: fast", "not auto, direct or staged"},
       {"transfer.cpu_threads: 0", "from 1 to 256"},
       {"gpu_pool.reserve: [0]", "nvidia-smi -L"},
+      {"host_pool:\u00A0\n  size: 1G", "no-break spaces"},
+      {"disk.daily_writes: 3", "with its unit"},
       {"socket: [a", "not valid YAML"},
       {"a: " + std::string(100'000, '['), "not valid YAML"},
       {std::string(kMiB, '#'), "cannot be the right file"},

@@ -1,0 +1,374 @@
+// The disk and the cluster, as workers and operators meet them.
+
+#include <absl/strings/str_join.h>
+
+#include <csignal>
+#include <fstream>
+#include <random>
+
+#include "common/limits.h"
+#include "tests/support/hybrid_worker.h"
+#include "tests/support/operator_test.h"
+#include "tests/support/raw_client.h"
+#include "tests/support/redis.h"
+
+namespace kvdepot::test {
+namespace {
+
+constexpr Target kDisk{"disk", Backend::kCpu, "auto"};
+constexpr Target kDiskAndGpu{"disk_cuda", Backend::kCuda, "auto"};
+constexpr Target kCluster{"cluster", Backend::kCpu, "auto"};
+
+constexpr const char* kOnDisk = "disk: {path: disk, size: 256MiB}\n";
+
+class LowerTierTest : public OperatorTest {
+ protected:
+  std::string OnCluster() {
+    if (!server_)
+      server_ = StartServer({"--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"});
+    return fmt::format("cluster.addresses: {}\n", server_->address());
+  }
+  void StartWithTier(const std::string& pool = "16MiB") {
+    StartDaemon(pool, (GetParam().name == std::string("cluster") ? OnCluster() : kOnDisk) +
+                          std::string("fetch_time: 20s"));
+  }
+  void Restart(int signal = SIGTERM) {
+    daemon().process().Signal(signal);
+    EXPECT_EQ(daemon().process().Wait(absl::Minutes(1)), signal == SIGTERM ? 0 : 128 + signal);
+    Must(daemon().Start());
+  }
+  void Flush() const { ASSERT_THAT(Cli({"flush"}), Exits(0, "Flushed")); }
+  v1::TierStatus TierState(int tier = 0) const { return Status().tiers(tier); }
+
+  // A daemon on another machine, and a worker of its.
+  struct Peer {
+    explicit Peer(const std::string& settings)
+        : daemon(Must(harness::PrivateDaemon::Create("host_pool.size: 16MiB\nfetch_time: 20s\n" +
+                                                     settings))) {
+      Must(daemon->Start());
+      worker.Attach(daemon->socket());
+    }
+    Result Cli(const char* command) const {
+      return RunScript(fmt::format(R"(kvdepot --socket "$1" {})", command), {daemon->socket()});
+    }
+
+    std::unique_ptr<harness::PrivateDaemon> daemon;
+    Worker worker{Backend::kCpu, kSmallModel, 64};
+  };
+
+  std::unique_ptr<PrivateServer> server_;
+};
+
+class TiersBelow : public LowerTierTest {};
+INSTANTIATE_TEST_SUITE_P(, TiersBelow, testing::Values(kDisk, kDiskAndGpu, kCluster),
+                         testing::PrintToStringParamName());
+
+TEST_P(TiersBelow, WhatTheHostPoolHasLostComesBackAndIsCounted) {
+  StartWithTier("1MiB");
+  Worker worker = NewWorker();
+  for (uint64_t prompt = 0; prompt < 6; ++prompt) {
+    worker.Store(PromptKeys(prompt, 24));
+    ASSERT_TRUE(Eventually(
+        [&] { return TierState().written_bytes() == Status().counters().stored_bytes(); }));
+  }
+  for (uint64_t prompt = 0; prompt < 6; ++prompt)
+    EXPECT_EQ(worker.Restore(PromptKeys(prompt, 40)), 24);
+  EXPECT_GE(TierState().hit_tokens(), (6 * 24 - 64) * 16);
+  EXPECT_EQ(TierState().hit_tokens() / 16 * kSmallModel.block_bytes(), TierState().read_bytes());
+  EXPECT_THAT(Cli({"status"}).output,
+              testing::ContainsRegex(TierState().name() + " .*\n +[0-9,]+ tokens hit"));
+  EXPECT_EQ(CliJson({"top", "--count=1", "--interval=1ms"})["tiers"][1]["name"],
+            TierState().name());
+  EXPECT_THAT(Cli({"doctor"}).output, testing::ContainsRegex(TierState().name() + " tier +ok"));
+}
+
+TEST_P(TiersBelow, ACleanStopKeepsEveryShardAndOnlyWhatIsNeededIsFetched) {
+  StartWithTier();
+  const auto engine = [this] {
+    std::vector<HybridWorker> ranks;
+    ranks.reserve(2);
+    for (uint32_t rank = 0; rank < 2; ++rank) {
+      ranks.emplace_back(backend(), std::vector<GroupShape>{{}, {.window = 40}, {.replica_of = 0}},
+                         64, socket(), [rank](ClientOptions& options) {
+                           options.name_space.ranks = 2;
+                           options.instance = "engine";
+                           options.rank = rank;
+                         });
+    }
+    return ranks;
+  };
+  const std::vector<Key> keys = PromptKeys(1, 20);
+  for (HybridWorker& rank : engine()) Must(rank.Store(keys).status);
+  Restart();
+
+  std::vector<HybridWorker> ranks = engine();
+  const Hit hit = ranks[0].client().Lookup(PromptKeys(1, 30)).get();
+  ASSERT_EQ(hit.chunks, 20);
+  EXPECT_EQ(Holdings().objects(), 2 * (20 + 3) + 20);
+  for (HybridWorker& rank : ranks) {
+    HybridWorker::Tables tables = rank.Consecutive(30, 20);
+    EXPECT_OK(rank.Load(keys, tables, hit.lease).status);
+    std::fill_n(tables[1].begin(), 17, 0);
+    EXPECT_OK(rank.Verify(keys, tables));
+  }
+}
+
+// Failure cases 5 and 6.
+TEST_P(TiersBelow, AnotherTenantRevisionDtypeSplitAdapterOrImageMisses) {
+  StartWithTier();
+  const std::vector<int32_t> tokens(128, 7);
+  const KeyScope scope{.adapter = "a1", .media = {{0, "cat"}}};
+  const std::vector<Key> keys = KeysFromTokens(tokens, 16, scope);
+  NewWorker().Store(keys);
+  Restart();
+
+  for (const Worker::Edit& change : std::vector<Worker::Edit>{
+           [](auto& options) { options.tenant = "b"; },
+           [](auto& options) { options.name_space.revision = "2"; },
+           [](auto& options) { options.layout->layers[0].dtype.name = "float16"; }}) {
+    EXPECT_EQ(NewWorker(kSmallModel, 64, change).HitChunks(keys), 0);
+  }
+  const auto half = [](uint32_t rank) {
+    return [rank](ClientOptions& options) {
+      options.name_space.ranks = 2;
+      options.instance = "engine";
+      options.rank = rank;
+    };
+  };
+  const Worker first_half = NewWorker(kSmallModel, 64, half(0));
+  EXPECT_EQ(NewWorker(kSmallModel, 64, half(1)).HitChunks(keys), 0);
+  Worker worker = NewWorker();
+  EXPECT_EQ(worker.HitChunks(KeysFromTokens(tokens, 16, {.adapter = "a2", .media = scope.media})),
+            0);
+  EXPECT_EQ(worker.HitChunks(KeysFromTokens(tokens, 16, {.adapter = "a1", .media = {{0, "dog"}}})),
+            0);
+  EXPECT_EQ(Holdings().objects(), 0);
+  EXPECT_EQ(worker.Restore(keys), 8);
+}
+
+// Failure case 30.
+TEST_P(TiersBelow, NothingOfANamespaceThatWasPurgedAmidStoresReturnsAfterARestart) {
+  StartWithTier("64MiB");
+  uint64_t before = 0;
+  uint64_t after = 0;
+  std::atomic<uint64_t> ended = 0;
+  {
+    NewWorkerOf("", "other").Store(PromptKeys(0, 8));
+    Worker worker = NewWorker();
+    std::atomic<bool> stop = false;
+    auto stores = InBackground([&] {
+      for (; !stop && ended < 1000; ++ended) worker.Store(PromptKeys(ended, 2));
+    });
+    ASSERT_TRUE(Eventually([&] { return ended > 20 && TierState().written_bytes() > 256 * kKiB; }));
+    before = ended;
+    EXPECT_EQ(Cli({"purge", "--yes", "pretend"}).code, 0);
+    after = ended + 1;
+    stop = true;
+    stores.get();
+    worker.Store(PromptKeys(after, 2));
+    EXPECT_EQ(worker.HitChunks(PromptKeys(0, 2)), 0);
+  }
+  Restart();
+  Worker worker = NewWorker();
+  for (uint64_t prompt = 0; prompt < before; ++prompt)
+    ASSERT_EQ(worker.HitChunks(PromptKeys(prompt, 2)), 0);
+  EXPECT_EQ(worker.Restore(PromptKeys(after, 2)), 2);
+  EXPECT_EQ(NewWorkerOf("", "other").Restore(PromptKeys(0, 8)), 8);
+}
+
+TEST_P(TiersBelow, WhatOnlyATierHoldsCanBePurged) {
+  StartWithTier();
+  const std::vector<Key> keys = PromptKeys(1, 4);
+  for (const char* tenant : {"a", "b", "c"}) NewWorkerOf(tenant).Store(keys);
+  std::string id;
+  for (const Json& listed : CliJson({"namespaces"}).at("namespaces").get<std::vector<Json>>()) {
+    if (listed["tenant"] == "a") id = listed["id"];
+  }
+  Restart();
+  EXPECT_THAT(Cli({"purge", "--yes", id}), Exits(1, "give its whole id and --tenant"));
+  EXPECT_EQ(Cli({"purge", "--yes", id, "--tenant", "a"}).code, 0);
+  EXPECT_EQ(Cli({"purge", "--yes", "--tenant", "b"}).code, 0);
+  EXPECT_EQ(NewWorkerOf("a").HitChunks(keys) + NewWorkerOf("b").HitChunks(keys), 0);
+  EXPECT_EQ(NewWorkerOf("c").Restore(keys), 4);
+  EXPECT_EQ(Cli({"purge", "--yes", "--all"}).code, 0);
+  EXPECT_EQ(NewWorkerOf("c").HitChunks(keys), 0);
+}
+
+class TiersDaemon : public LowerTierTest {};
+ON_THE_HOST(TiersDaemon);
+
+TEST_P(TiersDaemon, AHundredKillsAmidWritesLoadNoWrongByteAndLoseNothingFlushed) {
+  StartDaemon("4MiB", "disk: {path: disk, size: 64MiB}");
+  std::mt19937 random(1);
+  uint64_t next = 1;
+  uint64_t restored = 0;
+  for (int kill = 0; kill < 100; ++kill) {
+    Worker worker = NewWorker();
+    const uint64_t safe = next++;
+    worker.Store(PromptKeys(safe, 4));
+    Must(Admin().Stream(&client::Admin::Stub::Flush, {},
+                        [](const auto& /*progress*/) { return true; }));
+    auto stores = InBackground([&] {
+      const Ids blocks = Range(0, 8);
+      for (bool alive = true; alive && next < safe + 100; ++next) {
+        const std::vector<Key> keys = PromptKeys(next, 8);
+        Must(worker.Fill(keys, blocks));
+        alive =
+            worker.client().Store({.keys = keys, .addresses = {Blocks{blocks}}}).Wait().status.ok();
+      }
+    });
+    absl::SleepFor(absl::Microseconds(random() % 30'000));
+    daemon().process().Signal(SIGKILL);
+    stores.get();
+    worker.Detach();
+    Restart(SIGKILL);
+
+    worker.Attach(socket());
+    ASSERT_EQ(worker.Restore(PromptKeys(safe, 4)), 4) << kill;
+    for (uint64_t prompt = safe + 1; prompt < next; ++prompt)
+      restored += worker.Restore(PromptKeys(prompt, 8));
+  }
+  EXPECT_GT(restored, 100);
+}
+
+// Failure case 28; tests/tiers has the other kinds of damage.
+TEST_P(TiersDaemon, AFlippedBitOnDiskIsOneFailureAndThenAShorterHit) {
+  StartDaemon("16MiB", "disk: {path: disk, size: 16MiB}");
+  const std::vector<Key> keys = PromptKeys(1, 8);
+  std::string sample(64, '\0');
+  {
+    Worker worker = NewWorker();
+    worker.Store(keys);
+    Must(worker.kv().memory().Read(5 * kSmallModel.page_bytes(),
+                                   std::as_writable_bytes(std::span(sample))));
+  }
+  Restart();
+  for (const auto& entry : std::filesystem::directory_iterator(daemon().folder() / "disk")) {
+    std::fstream file(entry.path(), std::ios::in | std::ios::out | std::ios::binary);
+    const size_t at = std::string(std::istreambuf_iterator<char>(file), {}).find(sample);
+    if (at != std::string::npos)
+      file.seekp(static_cast<std::streamoff>(at)).put(static_cast<char>(sample[0] ^ 1));
+  }
+  Worker worker = NewWorker();
+  for (int attempt = 0; attempt < 3; ++attempt) EXPECT_EQ(worker.Restore(keys), 5);
+  EXPECT_EQ(TierState().failures(), 1);
+  EXPECT_THAT(Cli({"status"}), Exits(0, "is damaged"));
+  worker.Store(keys);
+  worker.Detach();
+  Restart();
+  EXPECT_EQ(NewWorker().Restore(keys), 8);
+}
+
+TEST_P(TiersDaemon, AFolderInUseAndBadTierSettingsAreRefused) {
+  StartDaemon("16MiB", kOnDisk);
+  const auto second = [this](const std::string& flags) {
+    return RunScript(
+        R"(cd "$1"; exec kvdepotd --socket second.sock --host-pool-size 1MiB )" + flags,
+        {daemon().folder()});
+  };
+  EXPECT_THAT(second("--disk-path disk --disk-size 256MiB"), Exits(1, "another"));
+  EXPECT_THAT(second("--disk-path disk"), Exits(2, "set disk.size too"));
+  EXPECT_THAT(second("--disk-path d --disk-size 100"), Exits(2, "with its unit"));
+  EXPECT_THAT(second("--cluster-addresses a:b:c"), Exits(2, "--cluster-addresses: "));
+}
+
+TEST_P(TiersDaemon, AWorkerHitsWhatAnotherMachinesStoredThroughAReshardAndAFailover) {
+  PrivateCluster cluster;
+  const std::string settings =
+      fmt::format("cluster.addresses: [{}]\n", absl::StrJoin(cluster.addresses(), ", "));
+  StartDaemon("16MiB", settings);
+  Worker worker = NewWorker();
+  for (uint64_t prompt = 0; prompt < 5; ++prompt) worker.Store(PromptKeys(prompt, 32));
+  Flush();
+  Peer peer(settings);
+  EXPECT_EQ(peer.worker.Restore(PromptKeys(0, 40)), 32);
+  cluster.Reshard(0, 1, [&] { EXPECT_EQ(peer.worker.Restore(PromptKeys(1, 32)), 32); });
+  EXPECT_EQ(peer.worker.Restore(PromptKeys(2, 32)), 32);
+
+  cluster.KillPrimary(1);
+  EXPECT_LE(peer.worker.Restore(PromptKeys(3, 32)), 32);
+  cluster.AwaitFailover(1);
+  EXPECT_TRUE(
+      Eventually([&] { return peer.worker.Restore(PromptKeys(4, 32)) == 32; }, absl::Minutes(1)));
+}
+
+// Failure case 30.
+TEST_P(TiersDaemon, WhatAnotherDaemonStillHoldsCannotUndoAPurge) {
+  StartDaemon("16MiB", OnCluster());
+  Worker worker = NewWorker();
+  Peer peer(OnCluster() + kOnDisk);
+  peer.worker.Store(PromptKeys(1, 8));
+  peer.worker.Detach();
+  peer.daemon->process().Signal(SIGTERM);
+  peer.daemon->process().Wait(absl::Minutes(1));
+  Must(peer.daemon->Start());
+  peer.worker.Attach(peer.daemon->socket());
+  peer.worker.Store(PromptKeys(2, 8));
+  EXPECT_EQ(peer.Cli("flush").code, 0);
+  worker.Store(PromptKeys(3, 8));
+  Flush();
+
+  EXPECT_EQ(Cli({"purge", "--all", "--yes"}).code, 0);
+  EXPECT_EQ(peer.worker.HitChunks(PromptKeys(3, 8)), 0);
+  EXPECT_EQ(peer.Cli("flush").code, 0);
+  // Its disk and its host pool are its own.
+  EXPECT_EQ(peer.worker.Restore(PromptKeys(1, 8)) + peer.worker.Restore(PromptKeys(2, 8)), 16);
+  peer.worker.Store(PromptKeys(4, 8));
+  EXPECT_EQ(peer.Cli("flush").code, 0);
+  for (const uint64_t prompt : {1, 2, 3}) EXPECT_EQ(worker.HitChunks(PromptKeys(prompt, 8)), 0);
+  EXPECT_EQ(worker.Restore(PromptKeys(4, 8)), 8);
+}
+
+// Failure case 29.
+TEST_P(TiersDaemon, AStalledClusterIsLeftOutAndMemoryStaysFlat) {
+  StartDaemon("16MiB", OnCluster() + "fetch_time: 1m");
+  Worker worker = NewWorker();
+  uint64_t prompt = 0;
+  const auto work = [&](int requests) {
+    for (int i = 0; i < requests; ++i) {
+      worker.Store(PromptKeys(++prompt, 16));
+      ASSERT_EQ(worker.HitChunks(PromptKeys(prompt, 20)), 16);
+    }
+    EXPECT_EQ(worker.Restore(PromptKeys(prompt, 20)), 16);
+  };
+  work(100);
+  const uint64_t resident = ResidentBytes(daemon().process().pid());
+
+  server_->process().Signal(SIGSTOP);
+  work(1000);
+  EXPECT_FALSE(TierState().reachable());
+  EXPECT_LT(ResidentBytes(daemon().process().pid()), resident + 16 * kMiB);
+  EXPECT_TRUE(Eventually([&] { return TierState().dropped_objects() > 0; }));
+  EXPECT_THAT(Cli({"flush"}), Exits(1, "the cluster tier: not all could be written"));
+  EXPECT_THAT(Cli({"status"}), Exits(0, "cluster    DOWN"));
+
+  server_->process().Signal(SIGCONT);
+  ASSERT_TRUE(Eventually([&] { return TierState().reachable(); }, absl::Minutes(1)));
+  Flush();
+  EXPECT_EQ(Peer(OnCluster()).worker.Restore(PromptKeys(prompt, 16)), 16);
+}
+
+TEST_P(TiersDaemon, AClusterThatIsDownOrHasLostAllCostsOnlyItsOwnObjects) {
+  const std::string settings = OnCluster() + kOnDisk;
+  server_->Kill();
+  StartDaemon("16MiB", settings);
+  NewWorker().Store(PromptKeys(1, 8));
+  EXPECT_THAT(Cli({"doctor"}).output, testing::ContainsRegex("cluster tier +failed"));
+  EXPECT_THAT(Cli({"purge", "--tenant", "other", "--yes"}),
+              Exits(1, "the others are purged, so purge again"));
+  Restart();
+  Worker worker = NewWorker();
+  EXPECT_EQ(worker.Restore(PromptKeys(1, 8)), 8);
+
+  for (const uint64_t prompt : {2, 3}) {
+    Must(server_->Restart());
+    ASSERT_TRUE(Eventually([&] { return Cli({"flush"}).code == 0; }, absl::Minutes(1)));
+    worker.Store(PromptKeys(prompt, 8));
+    Flush();
+    EXPECT_EQ(Peer(OnCluster()).worker.Restore(PromptKeys(prompt, 8)), 8);
+    EXPECT_EQ(worker.Restore(PromptKeys(prompt - 1, 8)), 8);
+  }
+}
+
+}  // namespace
+}  // namespace kvdepot::test
