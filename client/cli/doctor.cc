@@ -57,8 +57,10 @@ absl::StatusOr<std::string> Diagnose(const std::optional<std::string>& file,
   const client::Admin admin(target);
   if (!file) {
     auto answer = admin.Call(&client::Admin::Stub::Diagnose, {}, std::chrono::seconds(20));
-    if (answer.ok()) diagnosis = *std::move(answer);
-    if (answer.ok()) return "the daemon at " + admin.Where();
+    if (answer.ok()) {
+      diagnosis = *std::move(answer);
+      return "the daemon at " + admin.Where();
+    }
     if (!absl::IsUnavailable(answer.status()) || !target.address.empty()) return answer.status();
   }
   std::vector<std::string> arguments;

@@ -53,6 +53,7 @@ std::vector<Ledger::Entry> Ledger::List() {
   const absl::MutexLock lock(&mutex_);
   std::map<Key, cache::Cache::Usage> usages = CloseEmptyAccounts();
   std::vector<Entry> entries;
+  entries.reserve(accounts_.size());
   for (const auto& [id, account] : accounts_) {
     entries.push_back({account, usages[id], IsUnrewarded(*account, pool_bytes_)});
   }

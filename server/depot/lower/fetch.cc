@@ -47,6 +47,7 @@ bool Fetch::Locate() {
 
 uint32_t Fetch::HitWithin(uint32_t chunks) {
   std::vector<cache::Reach> reaches;
+  reaches.reserve(request_.spaces.size());
   for (const cache::Space& space : request_.spaces) reaches.push_back(space.reach);
   return cache::LongestHit(reaches, chunks, [this](size_t space, uint32_t chunk) {
     return SourceOf(space, chunk) != kNowhere;
@@ -72,6 +73,7 @@ bool Fetch::Ask(std::vector<Place> places, absl::Duration patience) {
     const absl::Time start = absl::Now();
     if (!stamps_[tier] || !tiers_[tier]->generations().up() || start >= request_.deadline) continue;
     std::vector<tiers::Record> records;
+    records.reserve(places.size());
     for (const auto& [space, chunk] : places) {
       records.push_back(stamps_[tier]->RecordOf(request_.spaces[space], keys()[chunk]));
     }
@@ -121,6 +123,7 @@ std::vector<cache::Writer::Reservation> Fetch::Fill(std::vector<cache::Writer::R
   for (size_t tier = 0; tier < tiers_.size(); ++tier) {
     if (!stamps_[tier]) continue;
     std::vector<tiers::Record> records;
+    records.reserve(batch.size());
     for (const cache::Writer::Reservation& room : batch) {
       records.push_back(
           stamps_[tier]->RecordOf(request_.spaces[room.space], keys()[room.chunk], &room.bytes));

@@ -46,8 +46,8 @@ void LowerTiers::Prefetch(Fetch::Request request, std::function<void(const Fetch
     objects_in_fetches_ -= fetch->objects();
     done(*fetch);
   };
-  if ((objects_in_fetches_ += fetch->objects()) > kMostObjectsInFetches || !fetch->Survey())
-    return finish();
+  const size_t objects = objects_in_fetches_ += fetch->objects();
+  if (objects > kMostObjectsInFetches || !fetch->Survey()) return finish();
   locators_->Post([this, fetch, finish = std::move(finish)] {
     if (!fetch->Locate()) return finish();
     readers_->Post([fetch, finish] {
