@@ -3,6 +3,7 @@
 #include <absl/hash/hash.h>
 
 #include <cmath>
+#include <limits>
 #include <tuple>
 
 namespace kvdepot::cache {
@@ -111,8 +112,10 @@ Kind AdaptivePolicy::Choose(std::span<const Candidate> candidates) const {
 
   std::tuple<double, uint64_t, Kind> least(INFINITY, 0, 0);
   for (const Candidate& candidate : candidates) {
-    const bool in_scan = TurnOf(candidate.kind) == 0 && IsScanning();
-    const double worth = in_scan ? 0 : model_.Worth(candidate.kind, AgeOf(candidate));
+    double worth = model_.Worth(candidate.kind, AgeOf(candidate));
+    if (TurnOf(candidate.kind) == 0 && IsScanning()) worth = 0;
+    // Even while it may yet be a batch: a batch is read once, and a hot set again and again.
+    if (TurnOf(candidate.kind) >= 2 && MayBeScanning()) worth = std::numeric_limits<double>::max();
     least = std::min(least, {worth, candidate.last_use, candidate.kind});
   }
   return std::get<Kind>(least);
@@ -126,13 +129,15 @@ bool AdaptivePolicy::IsRepeat(Id last) {
 void AdaptivePolicy::OnSecondUse(const Mark& mark, bool missed) {
   // A batch that is stored first and read later looks like a scan, though LRU would keep it. Once
   // that has cost a hit, the policy is patient for as long as batches come.
-  const bool ends_batch = now_ - last_second_use_ > kScanTicks &&
-                          model_.epoch() - mark.watch.epoch < ReuseModel::kEpochsPerPool;
+  const bool ends_batch =
+      MayBeScanning() && model_.epoch() - mark.watch.epoch < ReuseModel::kEpochsPerPool;
   if (ends_batch && (missed || now_ < patient_until_)) {
     patient_until_ = now_ + ReuseModel::kHorizon * kTicksPerEpoch;
   }
   last_second_use_ = now_;
 }
+
+bool AdaptivePolicy::MayBeScanning() const { return now_ - last_second_use_ > kScanTicks; }
 
 bool AdaptivePolicy::IsScanning() const {
   return now_ - last_second_use_ > (now_ < patient_until_ ? kTicksPerPool : kScanTicks);

@@ -40,6 +40,8 @@ class AdaptivePolicy final : public Policy {
   void OnSecondUse(const Mark& mark, bool missed);
   // Whether only prompts that nobody comes back to have been stored of late.
   bool IsScanning() const;
+  // The same, or else a batch that will be read later.
+  bool MayBeScanning() const;
   // In epochs.
   double AgeOf(const Candidate& candidate) const;
 
