@@ -80,6 +80,7 @@ bool PrivateCluster::IsSettled() {
 
 std::vector<std::string> PrivateCluster::addresses() const {
   std::vector<std::string> addresses;
+  addresses.reserve(primaries_.size());
   for (const auto& server : primaries_) addresses.push_back(server->address());
   return addresses;
 }

@@ -21,9 +21,9 @@ double ListHitRate(const Trace& trace, size_t capacity) {
   double hits = 0;
   for (const bench::Prompt& prompt : trace) {
     for (size_t i = 0; i < prompt.size() && cached.contains(prompt[i]); ++i) ++hits;
-    for (auto id = prompt.rbegin(); id != prompt.rend(); ++id) {
-      if (cached.contains(*id)) order.erase(cached[*id]);
-      cached[*id] = order.insert(order.end(), *id);
+    for (const uint64_t id : bench::Prompt(prompt.rbegin(), prompt.rend())) {
+      if (cached.contains(id)) order.erase(cached[id]);
+      cached[id] = order.insert(order.end(), id);
     }
     for (; order.size() > capacity; order.pop_front()) cached.erase(order.front());
   }

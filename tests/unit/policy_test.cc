@@ -43,6 +43,7 @@ class PretendEngine {
  private:
   double Run(const Trace& trace, size_t lookups, bool stores) {
     std::vector<std::span<const cache::Space>> ranks;
+    ranks.reserve(spaces_.size());
     for (const cache::Space& space : spaces_) ranks.emplace_back(&space, 1);
     double hits = 0;
     for (const bench::Prompt& prompt : trace) {

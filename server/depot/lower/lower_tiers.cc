@@ -75,7 +75,8 @@ absl::Status LowerTiers::Flush(const Progress& progress, absl::Time deadline) {
       milestone.objects += tally.written + tally.present;
       milestone.bytes += tier->GetReport().written_bytes - bytes_before;
       if (!progress(milestone)) return absl::CancelledError("the call was cancelled");
-      if (tally.failed == 0) continue;
+      // A disk that has taken the records, and then failed to sync, shows only as unreachable.
+      if (tally.failed == 0 && tier->GetReport().reachable) continue;
       cause = absl::Now() >= deadline ? absl::DeadlineExceededError("time ran out")
                                       : absl::AbortedError(tier->GetReport().last_error.message());
     }

@@ -128,9 +128,10 @@ Tally ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/, ab
   const auto note_presence = [&](const Part& part, const Reply& reply) {
     if (reply.number != 1) {
       is_missing[part.record] = true;
-    } else if ((present_bytes[part.record] += part.bytes) == records[part.record].bytes) {
-      ++tally.present;
+      return;
     }
+    present_bytes[part.record] += part.bytes;
+    if (present_bytes[part.record] == records[part.record].bytes) ++tally.present;
   };
   Ask(parts, renew, note_presence, deadline).IgnoreError();
   for (size_t i = 0; i < records.size(); ++i) {
@@ -147,7 +148,8 @@ Tally ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/, ab
         {{"PSETEX", part.key, servers_->expiry(), start}, &record, part.offset, part.bytes}};
   };
   const auto note_written = [&](const Part& part, const Reply& /*reply*/) {
-    if ((written_bytes[part.record] += part.bytes) < records[part.record].bytes) return;
+    written_bytes[part.record] += part.bytes;
+    if (written_bytes[part.record] < records[part.record].bytes) return;
     ++tally.written;
     ledger_.CountWritten(records[part.record].bytes);
   };

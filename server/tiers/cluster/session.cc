@@ -150,7 +150,8 @@ void Session::GiveUp(Batch& batch) {
   for (auto& [node, link] : links_) {
     if (!link.busy()) continue;
     const int64_t silence = absl::ToInt64Nanoseconds(absl::Now() - link.last_progress());
-    if (absl::Nanoseconds(link.node()->silent_nanoseconds += silence) >= timeout()) {
+    const int64_t all_silence = link.node()->silent_nanoseconds += silence;
+    if (absl::Nanoseconds(all_silence) >= timeout()) {
       Fail(batch, link, Silent());
     }
     link.Close();

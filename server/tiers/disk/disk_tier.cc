@@ -160,7 +160,7 @@ absl::Status DiskTier::ReplaceLostFiles() {
 }
 
 absl::Status DiskTier::SaveTokens() {
-  const absl::Status saved = ReplaceFile(folder_->tokens_path(), catalog_.tokens().Encode());
+  absl::Status saved = ReplaceFile(folder_->tokens_path(), catalog_.tokens().Encode());
   if (saved.ok()) return saved;
   // Even a full disk can lose a file, and a restart without tokens is a purge of everything.
   ledger_.CountFailure(Within("a restart will empty the tier (free some space)", saved));
