@@ -123,6 +123,7 @@ def test_a_token_chooses_the_tenant(start_engine, daemon, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"settings": {"lookup_timeout": 0}}, "'lookup_timeout' must be from"),
         ({"settings": {"sockett": "a"}}, "no setting 'sockett'; did you mean 'socket'"),
         ({"settings": {"timeout": "5"}}, "'timeout' is a str; make it a float"),
         ({"settings": {"timeout": 0}}, "must be from 0.001 to 600"),

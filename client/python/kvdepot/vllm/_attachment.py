@@ -99,6 +99,7 @@ def connect(
         instance=run_of(config),
         rank=_rank(config),
         chunk_tokens=_chunk_tokens(cache, settings.chunk_tokens),
+        lookup_timeout=settings.lookup_timeout,
     )
 
 

@@ -17,6 +17,7 @@ class Settings:
     adapter_revisions: dict[str, str] = field(default_factory=dict)
     chunk_tokens: int = 0
     timeout: float = 10.0
+    lookup_timeout: float = 0.5
     virtual_memory: bool = False
 
     @classmethod
@@ -33,8 +34,9 @@ class Settings:
                     f"{kind.__name__}"
                 )
         settings = cls(**given)
-        if not 0.001 <= settings.timeout <= 600:
-            raise ValueError("kvdepot's setting 'timeout' must be from 0.001 to 600 seconds")
+        for name in ("timeout", "lookup_timeout"):
+            if not 0.001 <= getattr(settings, name) <= 600:
+                raise ValueError(f"kvdepot's setting {name!r} must be from 0.001 to 600 seconds")
         if settings.token and settings.token_file:
             raise ValueError("kvdepot has both 'token' and 'token_file'; give one")
         return settings
