@@ -23,6 +23,8 @@ void RaiseIfError(const absl::Status& status) {
 NB_MODULE(_native, module) {
   // Debian's Abseil would otherwise record a stack trace for every nested lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // A tensor that lives until Python exits keeps its shared memory, and that is no fault.
+  nanobind::set_leak_warnings(false);
   kvdepot::python::BindClient(module);
   kvdepot::python::BindKernels(module);
   kvdepot::python::BindKeys(module);
