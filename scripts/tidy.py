@@ -52,7 +52,7 @@ def command_for(unit: Path) -> list[str] | None:
     """A stand-in for CUDA code takes a neighbour's flags. CUDA code itself needs the Toolkit."""
     if unit in commands() or not unit.name.startswith("no_"):
         return commands().get(unit)
-    return next(commands()[other] for file, other in units().items() if unit.parent in file.parents)
+    return commands()[units()[min(file for file in units() if file.parent == unit.parent)]]
 
 
 @functools.cache
