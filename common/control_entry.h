@@ -17,6 +17,7 @@ namespace kvdepot {
 class alignas(64) ControlEntry {
  public:
   static constexpr uint32_t kMaxSerial = (1U << 29) - 1;
+  static constexpr uint32_t kAllLayers = (1U << 11) - 1;
 
   // What a transfer that succeeded did. The numbers are those of its response.
   struct Receipt {
@@ -32,6 +33,7 @@ class alignas(64) ControlEntry {
   // Requires that nothing is claimed by a live daemon.
   void Open(uint32_t serial) {
     ready_ = slots_read_ = succeeded_ = 0;
+    progress_ = ProgressAt(serial, 0);
     claim_ = uint64_t{serial} << kSerialShift;
   }
   void Revoke(uint32_t serial) {
@@ -50,6 +52,18 @@ class alignas(64) ControlEntry {
   // Writing the serial here, from the CPU or from a stream, marks the ordering point.
   std::atomic<uint32_t>& ready() { return ready_; }
   bool SlotsWereRead(uint32_t serial) const { return slots_read_ == serial; }
+
+  // A stream waits for a load's first layers until this word has reached ProgressAt, by a signed
+  // difference. It only grows, so a wait also ends when the entry has moved on to a later serial.
+  std::atomic<uint32_t>& progress() { return progress_; }
+  static uint32_t ProgressAt(uint32_t serial, uint32_t layers) {
+    return serial * (kAllLayers + 1) + layers;
+  }
+  bool HasReached(uint32_t serial, uint32_t layers) const {
+    return static_cast<int32_t>(progress_ - ProgressAt(serial, layers)) >= 0;
+  }
+  // Ends every wait, whatever has been loaded.
+  void ReleaseWaits(uint32_t serial) { progress_ = ProgressAt(serial, kAllLayers); }
 
   // Tells of a success sooner than the response does, which has threads to wake on its way.
   std::optional<Receipt> ReceiptOf(uint32_t serial) const {
@@ -80,12 +94,20 @@ class alignas(64) ControlEntry {
   void MarkSlotsRead(uint32_t serial) {
     if (IsLive(serial)) slots_read_ = serial;
   }
-  // It claims first, which keeps the worker from reusing the
-  // entry while the receipt is half written.
+  // Does nothing once the worker has released its waits.
+  void MarkLayersLoaded(uint32_t serial, uint32_t layers) {
+    uint32_t word = progress_;
+    if (word - ProgressAt(serial, 0) < layers) {
+      progress_.compare_exchange_strong(word, ProgressAt(serial, layers));
+    }
+  }
+  // It claims first, which keeps the worker from reusing the entry while the receipt is half
+  // written.
   void MarkSucceeded(uint32_t serial, const Receipt& receipt) {
     if (!Claim(serial, kReceiptClaim)) return;
     receipt_ = receipt;
     succeeded_ = serial;
+    MarkLayersLoaded(serial, kAllLayers);
     Narrow(serial, {});
   }
 
@@ -109,6 +131,7 @@ class alignas(64) ControlEntry {
   std::atomic<uint32_t> slots_read_;
   Receipt receipt_;
   std::atomic<uint32_t> succeeded_;
+  std::atomic<uint32_t> progress_;
 };
 
 static_assert(sizeof(ControlEntry) == 64 && std::atomic<uint64_t>::is_always_lock_free);

@@ -47,6 +47,14 @@ void Fill(v1::Addresses::List& list, std::span<const int64_t> values) {
   list.mutable_values()->Add(values.begin(), values.end());
 }
 
+// Puts the ordering point that `after` is about to mark behind the end of a load.
+absl::Status OrderAfter(OperationState& load, std::optional<CUstream_st*> after) {
+  if (after) return load.EnqueueWait(ControlEntry::kAllLayers, *after);
+  if (load.Poll()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "depends_on names a load that has not ended; wait for its last layer, or set `after`");
+}
+
 // Gets a transfer started while its call is still on the way. The call alone would do, so a
 // request that does not fit is simply not posted. Requires that no other transfer is pending.
 template <typename Message>
@@ -98,11 +106,13 @@ class Client::Impl {
     return absl::OkStatus();
   }
 
-  // Fills in `message.transfer` from a LoadRequest or StoreRequest, and sends it.
+  // Fills in `message.transfer` from a LoadRequest or StoreRequest, and sends it. It depends on
+  // `loads`.
   template <typename Request, typename Message, typename Response>
   absl::Status Send(const Request& request, std::span<const Key> keys, Message message,
                     client::Calls::Method<Message, Response> method,
-                    const std::shared_ptr<OperationState>& state) {
+                    const std::shared_ptr<OperationState>& state,
+                    std::span<const Operation> loads = {}) {
     if (request.timeout.count() < 1 || request.timeout.count() > limits::kTimeoutMs) {
       return InvalidArgument("timeout must be from 1 to {} ms", limits::kTimeoutMs);
     }
@@ -115,12 +125,15 @@ class Client::Impl {
       KVD_RETURN_IF_ERROR(Describe(addresses, keys.size(), *transfer.add_addresses()));
     }
 
+    for (const Operation& load : loads)
+      KVD_RETURN_IF_ERROR(OrderAfter(*load.state_, request.after));
     const std::shared_ptr<client::ControlBlock>& block = registration_.control_block();
     KVD_ASSIGN_OR_RETURN(const auto turn, block->Open(link->daemon, request.after));
     transfer.mutable_control()->set_entry(turn.entry);
     transfer.mutable_control()->set_serial(turn.serial);
     transfer.mutable_control()->set_wait_for_ready(request.after.has_value());
     state->Bind(block, turn, link->daemon);
+    for (const Operation& load : loads) KVD_RETURN_IF_ERROR(load.state_->AddDependent(state));
     if (turn.alone) Post(message, *link);
     state->SetCall(calls_.Start(*link->stub, method, message, request.timeout + kAnswerGrace,
                                 [state](const absl::StatusOr<Response>& response) {
@@ -202,6 +215,7 @@ Operation Client::Load(const LoadRequest& request) {
   v1::LoadRequest message;
   message.set_lease(request.lease);
   message.set_keep_lease(request.keep_lease);
+  message.set_by_layer(request.by_layer);
   if (request.keys.empty()) {
     state->Complete({});
   } else if (const absl::Status status =
@@ -224,8 +238,9 @@ Operation Client::Store(const StoreRequest& request) {
     message.set_parent_key(std::string(BytesOf(request.keys[request.first_chunk - 1])));
   }
   message.set_ends_request(request.ends_request);
-  const absl::Status status = impl_->Send(request, request.keys.subspan(request.first_chunk),
-                                          std::move(message), &Stub::AsyncStore, state);
+  const absl::Status status =
+      impl_->Send(request, request.keys.subspan(request.first_chunk), std::move(message),
+                  &Stub::AsyncStore, state, request.depends_on);
   if (!status.ok()) state->Fail(status);
   return Operation(state);
 }

@@ -32,9 +32,12 @@ class ControlBlock {
   // Opens an entry for a transfer with `daemon`, and makes `after` mark its ordering point.
   absl::StatusOr<Turn> Open(std::shared_ptr<const DaemonProcess> daemon,
                             std::optional<CUstream_st*> after);
-  // Revokes the turn. The entry is reused once neither the daemon nor a stream can still write to
-  // it.
+  // Revokes the turn, and releases the streams that wait for it. The entry is reused once neither
+  // the daemon nor a stream can still write to it.
   void Close(const Turn& turn);
+
+  // Makes `stream` wait until the turn's first `layers` are loaded, or its waits are released.
+  absl::Status EnqueueWait(const Turn& turn, uint32_t layers, CUstream_st* stream) const;
 
   ControlEntry& entry(uint32_t index) const {
     return reinterpret_cast<ControlEntry*>(memory_.bytes().data())[index];
@@ -51,12 +54,14 @@ class ControlBlock {
     std::shared_ptr<const DaemonProcess> daemon;
   };
 
+  absl::StatusOr<Turn> Take(std::shared_ptr<const DaemonProcess> daemon, bool signalled);
   bool AwaitsStream(uint32_t index) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   bool IsFree(uint32_t index) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const SharedMemory memory_;
   std::unique_ptr<StreamSignal> signal_;
 
+  // Never held in a CUDA call, which may block until Close has let a waiting stream go on.
   absl::Mutex mutex_;
   std::vector<Use> uses_ ABSL_GUARDED_BY(mutex_) = std::vector<Use>(kEntries);
   uint32_t open_turns_ ABSL_GUARDED_BY(mutex_) = 0;

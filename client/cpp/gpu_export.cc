@@ -1,5 +1,8 @@
 #include "client/cpp/gpu_export.h"
 
+#include <absl/synchronization/mutex.h>
+
+#include <algorithm>
 #include <map>
 
 #include "common/cuda.h"
@@ -39,18 +42,44 @@ class CudaSignal final : public StreamSignal {
   }
 
   absl::Status Write(CUstream_st* stream, std::atomic<uint32_t>& word, uint32_t value) override {
-    const CUdeviceptr address = cuda::AddressOf(on_device_) + cuda::AddressOf(&word) -
-                                cuda::AddressOf(words_.bytes().data());
     return OnDevice(device_, [&] {
-      return KVD_DRIVER(cuStreamWriteValue32, stream, address, value,
+      return KVD_DRIVER(cuStreamWriteValue32, stream, DeviceAddressOf(word), value,
                         CU_STREAM_WRITE_VALUE_DEFAULT);
     });
   }
 
+  absl::Status Wait(CUstream_st* stream, std::atomic<uint32_t>& word, uint32_t value) override {
+    return OnDevice(device_, [&]() -> absl::Status {
+      const absl::MutexLock lock(&mutex_);
+      if (!last_waits_.contains(stream)) {
+        KVD_ASSIGN_OR_RETURN(last_waits_[stream], cuda::MakeEvent());
+      }
+      KVD_RETURN_IF_ERROR(KVD_DRIVER(cuStreamWaitValue32, stream, DeviceAddressOf(word), value,
+                                     CU_STREAM_WAIT_VALUE_GEQ));
+      KVD_CUDA(cudaEventRecord(last_waits_[stream].get(), stream));
+      return absl::OkStatus();
+    });
+  }
+
+  bool IsAwaited() const override {
+    const absl::MutexLock lock(&mutex_);
+    return std::ranges::any_of(last_waits_, [](const auto& wait) {
+      return cudaEventQuery(wait.second.get()) == cudaErrorNotReady;
+    });
+  }
+
  private:
+  CUdeviceptr DeviceAddressOf(const std::atomic<uint32_t>& word) const {
+    return cuda::AddressOf(on_device_) + cuda::AddressOf(&word) -
+           cuda::AddressOf(words_.bytes().data());
+  }
+
   const int device_;
   const SharedMemory words_;
   void* on_device_ = nullptr;
+
+  mutable absl::Mutex mutex_;
+  std::map<CUstream_st*, cuda::Event> last_waits_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::StatusOr<int> DeviceOf(std::span<const Bytes> ranges) {

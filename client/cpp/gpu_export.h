@@ -27,14 +27,18 @@ struct ExportedRegion {
   std::function<absl::Status(v1::Region&, DescriptorChannel&)> describe;
 };
 
-// Lets a stream write to words in shared memory.
+// Lets a stream write to words in shared memory, and wait for them.
 class StreamSignal {
  public:
-  // Destroy it only when every write has happened.
+  // Destroy it only when every write has happened, and no stream is waiting.
   virtual ~StreamSignal() = default;
 
   // The write follows all that is on the stream so far, and makes it visible to other processes.
   virtual absl::Status Write(CUstream_st* stream, std::atomic<uint32_t>& word, uint32_t value) = 0;
+  // What comes later on the stream waits until `word` minus `value` is not negative, as an int32.
+  virtual absl::Status Wait(CUstream_st* stream, std::atomic<uint32_t>& word, uint32_t value) = 0;
+  // Whether a stream has yet to pass one of those waits.
+  virtual bool IsAwaited() const = 0;
 };
 
 struct GpuExport {

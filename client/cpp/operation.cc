@@ -4,8 +4,20 @@
 #include <thread>
 
 #include "client/cpp/operation_state.h"
+#include "common/limits.h"
+#include "common/status.h"
 
 namespace kvdepot {
+namespace {
+
+uint32_t LayersUpTo(uint32_t layer) { return std::min<uint32_t>(layer, limits::kLayers) + 1; }
+
+absl::Status BrokenDependency(const absl::Status& load) {
+  return absl::AbortedError("nothing is stored, for a load that it depends on failed: " +
+                            MessageOf(load));
+}
+
+}  // namespace
 
 bool Operation::WaitFor(std::chrono::nanoseconds time) const {
   return state_->WaitFor(absl::FromChrono(time));
@@ -14,6 +26,14 @@ bool Operation::WaitFor(std::chrono::nanoseconds time) const {
 Outcome Operation::Wait() const {
   state_->WaitFor(absl::InfiniteDuration());
   return state_->outcome();
+}
+
+bool Operation::WaitForLayer(uint32_t layer) const {
+  return state_->WaitForLayers(LayersUpTo(layer));
+}
+
+absl::Status Operation::EnqueueWaitForLayer(uint32_t layer, CUstream_st* stream) const {
+  return state_->EnqueueWait(LayersUpTo(layer), stream);
 }
 
 ChunkRange Operation::Cancel() const { return state_->Cancel(); }
@@ -35,8 +55,32 @@ void OperationState::Complete(Outcome outcome) {
 }
 
 void OperationState::CompleteLocked(Outcome outcome) {
+  for (const std::shared_ptr<OperationState>& store : std::exchange(dependents_, {})) {
+    if (!outcome.status.ok()) store->Fail(BrokenDependency(outcome.status));
+  }
   outcome_ = std::move(outcome);
   if (block_) block_->Close(turn_);
+}
+
+absl::Status OperationState::AddDependent(std::shared_ptr<OperationState> store) {
+  const absl::MutexLock lock(&mutex_);
+  if (outcome_ && !outcome_->status.ok()) return BrokenDependency(outcome_->status);
+  if (!outcome_) dependents_.push_back(std::move(store));
+  return absl::OkStatus();
+}
+
+bool OperationState::WaitForLayers(uint32_t layers) {
+  constexpr absl::Duration kPause = absl::Microseconds(50);  // The daemon's count wakes nobody.
+  const absl::MutexLock lock(&mutex_);
+  // Until there is an outcome, only the daemon moves the count.
+  while (!outcome_ && !block_->entry(turn_.entry).HasReached(turn_.serial, layers)) {
+    mutex_.AwaitWithTimeout(absl::Condition(this, &OperationState::HasOutcome), kPause);
+  }
+  return !outcome_ || outcome_->status.ok();
+}
+
+absl::Status OperationState::EnqueueWait(uint32_t layers, CUstream_st* stream) {
+  return Poll() ? absl::OkStatus() : block_->EnqueueWait(turn_, layers, stream);
 }
 
 void OperationState::Fail(const absl::Status& status) {

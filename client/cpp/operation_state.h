@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "client/cpp/control_block.h"
 #include "kvdepot/operation.h"
@@ -32,9 +33,17 @@ class OperationState {
   Outcome outcome() const;
   bool SlotBuffersFree() const;
 
- private:
+  // Both are about a load's first `layers`.
+  bool WaitForLayers(uint32_t layers);
+  absl::Status EnqueueWait(uint32_t layers, CUstream_st* stream);
+
   // Returns whether there is an outcome, having taken it from the daemon's receipt if need be.
   bool Poll();
+  // If this load fails, `store` is revoked before any waiting stream goes on; so it never starts.
+  // Fails if that is too late.
+  absl::Status AddDependent(std::shared_ptr<OperationState> store);
+
+ private:
   bool AwaitOutcome(absl::Time deadline);
   void CompleteLocked(Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   ChunkRange InDoubt() const;
@@ -46,8 +55,9 @@ class OperationState {
   std::shared_ptr<const DaemonProcess> daemon_;
   std::weak_ptr<grpc::ClientContext> call_;
 
-  mutable absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;  // Taken before a dependent's.
   std::optional<Outcome> outcome_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<OperationState>> dependents_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvdepot::client

@@ -66,6 +66,7 @@ struct LoadRequest {
   std::vector<Addresses> addresses;  // One for each engine group.
   uint64_t lease = 0;                // 0 loads whatever is still cached.
   bool keep_lease = false;           // For a hit that is loaded in several calls.
+  bool by_layer = false;             // In the layout's order; see Operation::WaitForLayer.
   // The copy waits for all that is now enqueued on this CUDA stream. Unset: the blocks are idle.
   std::optional<CUstream_st*> after;
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
@@ -75,6 +76,9 @@ struct StoreRequest {
   uint32_t first_chunk = 0;          // Those before it are not stored.
   std::vector<Addresses> addresses;  // One for each engine group, from the first chunk on.
   bool ends_request = false;         // A later request may resume after the last key.
+  // The loads on top of which this KV is computed. If one of them fails, nothing is stored. Without
+  // `after`, they must have ended.
+  std::vector<Operation> depends_on;
   std::optional<CUstream_st*> after;
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
 };

@@ -8,6 +8,8 @@
 
 #include "kvdepot/key.h"
 
+struct CUstream_st;
+
 namespace kvdepot {
 
 namespace client {
@@ -40,6 +42,14 @@ class Operation {
   // Returns whether it has ended. On a GPU, both waits spin for their first 25 ms.
   bool WaitFor(std::chrono::nanoseconds time) const;
   Outcome Wait() const;
+
+  // Waits until a load has written this layer of Layout::layers and all before it, and returns
+  // false if it has failed instead. Unless the load is `by_layer`, all layers come at its end.
+  bool WaitForLayer(uint32_t layer) const;
+  // Makes a CUDA stream wait for the same, and returns at once. A load that fails, also by the
+  // daemon's death or by its timeout, lets the stream go on; so check the outcome before using
+  // what the stream computed.
+  absl::Status EnqueueWaitForLayer(uint32_t layer, CUstream_st* stream) const;
 
   // Stops it without waiting for the daemon. Returns the chunks that the daemon may still write;
   // they are free when the operation ends, and all others are free now. For a store, none.
