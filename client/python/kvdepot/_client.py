@@ -2,12 +2,13 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from kvdepot import _native
-from kvdepot._layout import EngineGroup, describe, tensors_of
+from kvdepot._layout import EngineGroup, describe, in_order, tensors_of
 from kvdepot._results import Lookup, Operation
 
 if TYPE_CHECKING:
@@ -76,10 +77,14 @@ class Client:
         self._groups = tuple(groups)
         self._tensors = [t for group in groups for each in group.layers for t in tensors_of(each)]
         self._tensors += slot_buffers
+        self._layers = {layer.name: index for index, layer in enumerate(in_order(groups))}
+        self._stream: Callable[[], int | None] = lambda: None
         if groups:
             from kvdepot import _devices
 
-            if _devices.device_of(self._tensors).type == "cpu":
+            device = _devices.device_of(self._tensors)
+            self._stream = partial(_devices.current_stream, device)
+            if device.type == "cpu":
                 options.host_memory = _devices.share(self._tensors)
             options.layout = describe(groups)
             for buffer in slot_buffers:
@@ -127,15 +132,19 @@ class Client:
         *,
         lease: int = 0,
         keep_lease: bool = False,
+        by_layer: bool = False,
         timeout: float = 30.0,
     ) -> Operation:
         """Loads consecutive chunks, up to where the engine resumes, to one place for each group.
 
         Without a lease it loads whatever is still cached. Keep the lease to load a hit in parts.
+        With `by_layer` the layers arrive in order, for `Operation.wait_for_layer`.
         """
         places = self._places(addresses, len(keys))
-        load = self._client.load(keys, places, lease, keep_lease, self._stream(), float(timeout))
-        return Operation(load, self._tensors)
+        load = self._client.load(
+            keys, places, lease, keep_lease, by_layer, self._stream(), float(timeout)
+        )
+        return Operation(load, self._tensors, self._layers, self._stream)
 
     def store(
         self,
@@ -144,24 +153,21 @@ class Client:
         *,
         first_chunk: int = 0,
         ends_request: bool = False,
+        depends_on: Sequence[Operation] = (),
         timeout: float = 30.0,
     ) -> Operation:
         """Stores from `first_chunk` on. The keys start with the prompt, and the addresses there.
 
-        `ends_request` says that a later request may resume after the last key.
+        `ends_request` says that a later request may resume after the last key. `depends_on` has the
+        loads that this KV is computed from; if one fails, nothing is stored. With CPU tensors, they
+        must have ended.
         """
         places = self._places(addresses, len(keys) - first_chunk)
+        loads = [load._operation for load in depends_on]
         store = self._client.store(
-            keys, places, first_chunk, ends_request, self._stream(), float(timeout)
+            keys, places, first_chunk, ends_request, loads, self._stream(), float(timeout)
         )
-        return Operation(store, self._tensors)
-
-    def _stream(self) -> int | None:
-        if not (tensors := self._tensors):
-            return None
-        from kvdepot import _devices
-
-        return _devices.current_stream(tensors[0].device)
+        return Operation(store, self._tensors, {}, self._stream)
 
     def _places(
         self, addresses: Sequence[Addresses], chunks: int

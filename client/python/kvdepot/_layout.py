@@ -27,6 +27,7 @@ class Layer:
     pages_per_block: int = 1
     tokens_per_slot: int = 1
     replica_of: int | None = None  # The lowest rank that holds the same bytes.
+    depth: int = 0  # Orders the forward pass, where it goes back and forth between groups.
 
     def __post_init__(self) -> None:
         roles = get_args(AxisRole)
@@ -62,15 +63,20 @@ def tensors_of(layer: Layer) -> tuple[torch.Tensor, ...]:
     return layer.tensor if isinstance(layer.tensor, tuple) else (layer.tensor,)
 
 
+def in_order(groups: Sequence[EngineGroup]) -> list[Layer]:
+    """All layers as the forward pass meets them: by depth, and otherwise as they are listed."""
+    layers = [layer for group in groups for layer in group.layers]
+    return sorted(layers, key=lambda layer: layer.depth)
+
+
 def describe(groups: Sequence[EngineGroup]) -> _native.Layout:
     """The C++ form, which holds the tensors' present addresses."""
-    layers: list[_native.Layer] = []
+    layers = in_order(groups)
     described = []
     for group in groups:
-        indexes = range(len(layers), len(layers) + len(group.layers))
+        indexes = [layers.index(layer) for layer in group.layers]
         described.append(_native.EngineGroup(indexes, group.tokens_per_block, group.null_block))
-        layers += map(_describe_layer, group.layers)
-    return _native.Layout(layers, described)
+    return _native.Layout([_describe_layer(layer) for layer in layers], described)
 
 
 def _describe_layer(layer: Layer) -> _native.Layer:

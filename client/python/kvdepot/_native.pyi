@@ -71,6 +71,8 @@ class Lookup:
 
 class Operation:
     def wait_for(self, seconds: float, /) -> bool: ...
+    def wait_for_layer(self, layer: int, /) -> bool: ...
+    def enqueue_wait_for_layer(self, layer: int, stream: int, /) -> None: ...
     def slot_buffers_free(self) -> bool: ...
     def cancel(self) -> tuple[int, int]: ...
     def result(self) -> tuple[Error | None, int, list[int], int, int, int, int]: ...
@@ -91,6 +93,7 @@ class Client:
         places: Sequence[Sequence[int] | SlotList | int],
         lease: int,
         keep_lease: bool,
+        by_layer: bool,
         after: int | None,
         timeout: float,
         /,
@@ -101,6 +104,7 @@ class Client:
         places: Sequence[Sequence[int] | SlotList | int],
         first_chunk: int,
         ends_request: bool,
+        depends_on: Sequence[Operation],
         after: int | None,
         timeout: float,
         /,

@@ -1,6 +1,6 @@
 """Lookups, loads and stores under way, and how they end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvdepot import _native
@@ -52,9 +52,17 @@ class Operation:
     timeout at the latest, unless the daemon freezes while it is writing some chunks of a load.
     """
 
-    def __init__(self, operation: _native.Operation, memory: object) -> None:
+    def __init__(
+        self,
+        operation: _native.Operation,
+        memory: object,
+        layers: Mapping[str, int],
+        current_stream: Callable[[], int | None],
+    ) -> None:
         self._operation = operation
         self._memory = memory  # A frozen daemon may write to it after the client has been closed.
+        self._layers = layers  # A store has none.
+        self._current_stream = current_stream
 
     def done(self, within: float = 0.0) -> bool:
         """Whether it has ended, or does so within that many seconds."""
@@ -64,6 +72,20 @@ class Operation:
         while not self.done(within=0.5):
             pass  # Lets Python handle a KeyboardInterrupt.
         return Outcome(*self._operation.result())
+
+    def wait_for_layer(self, layer: str | int) -> None:
+        """Waits until a load has written this layer, given by name or index, and all before it.
+
+        For GPU tensors it returns at once, and torch's current stream waits. A failure ends the
+        wait too, so check the outcome before using what was computed.
+        """
+        index = self._layers.get(layer, -1) if isinstance(layer, str) else layer
+        if not 0 <= index < len(self._layers):
+            raise ValueError(f"this operation loads no layer {layer!r}")
+        if (stream := self._current_stream()) is None:
+            self._operation.wait_for_layer(index)
+        else:
+            self._operation.enqueue_wait_for_layer(index, stream)
 
     def cancel(self) -> range:
         """Stops it without waiting. Returns the chunks that may be written until it has ended."""

@@ -66,7 +66,7 @@ class ClosableClient {
 };
 
 Operation Load(const ClosableClient& self, const std::vector<nb::bytes>& key_list,
-               const std::vector<Place>& places, uint64_t lease, bool keep_lease,
+               const std::vector<Place>& places, uint64_t lease, bool keep_lease, bool by_layer,
                std::optional<uintptr_t> after, Milliseconds timeout) {
   const std::vector<Key> keys = KeysOf(key_list);
   return self.Use([&](Client& client) {
@@ -74,6 +74,7 @@ Operation Load(const ClosableClient& self, const std::vector<nb::bytes>& key_lis
                         .addresses = AddressesOf(places),
                         .lease = lease,
                         .keep_lease = keep_lease,
+                        .by_layer = by_layer,
                         .after = StreamOf(after),
                         .timeout = timeout});
   });
@@ -81,13 +82,15 @@ Operation Load(const ClosableClient& self, const std::vector<nb::bytes>& key_lis
 
 Operation Store(const ClosableClient& self, const std::vector<nb::bytes>& key_list,
                 const std::vector<Place>& places, uint32_t first_chunk, bool ends_request,
-                std::optional<uintptr_t> after, Milliseconds timeout) {
+                const std::vector<Operation>& depends_on, std::optional<uintptr_t> after,
+                Milliseconds timeout) {
   const std::vector<Key> keys = KeysOf(key_list);
   return self.Use([&](Client& client) {
     return client.Store({.keys = keys,
                          .first_chunk = first_chunk,
                          .addresses = AddressesOf(places),
                          .ends_request = ends_request,
+                         .depends_on = depends_on,
                          .after = StreamOf(after),
                          .timeout = timeout});
   });
@@ -160,6 +163,12 @@ void BindResults(nb::module_& module) {
       });
   nb::class_<Operation>(module, "Operation")
       .def("wait_for", &Operation::WaitFor, ReleaseGil())
+      .def("wait_for_layer", &Operation::WaitForLayer, ReleaseGil())
+      .def("enqueue_wait_for_layer",
+           [](const Operation& self, uint32_t layer, uintptr_t stream) {
+             RaiseIfError(WithoutGil(
+                 [&] { return self.EnqueueWaitForLayer(layer, PointerTo<CUstream_st>(stream)); }));
+           })
       .def("slot_buffers_free", &Operation::slot_buffers_free)
       .def(
           "cancel",

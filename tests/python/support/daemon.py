@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sysconfig
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,6 +53,18 @@ class Daemon:
             yield
         finally:
             self._process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def frozen_for(self, seconds, then_killed=False):
+        """For a test whose own thread will be waiting for the daemon."""
+        last = signal.SIGKILL if then_killed else signal.SIGCONT
+        timer = threading.Timer(seconds, self._process.send_signal, [last])
+        with self.frozen():
+            timer.start()
+            try:
+                yield
+            finally:
+                timer.join()
 
     def status(self):
         command = [PROGRAMS / "kvdepot", "--socket", self.socket, "status", "--json"]
