@@ -17,10 +17,7 @@ def other_prompt(number, tokens=150):
 
 def start_loading(engine, daemon):
     """Returns a request that has hit, and whose load will be sent in the next step."""
-    request = engine.add(PROMPT)
-    connector = engine.scheduler.connector
-    while connector.get_num_new_matched_tokens(request, 0)[0] is None:
-        pass
+    request = engine.add_hit(PROMPT)
     daemon.holds(leases=1)
     return request
 

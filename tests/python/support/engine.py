@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from collections import Counter, deque
+from contextlib import nullcontext
 
 import torch
 from vllm import SamplingParams
@@ -13,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
@@ -21,7 +23,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, MambaSpec, 
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.cpu import kv_connector as cpu_runner
+from vllm.v1.worker.gpu import kv_connector as gpu_runner
 from vllm.v1.worker.utils import allocate_kv_cache
 
 import support.cpu_platform  # noqa: F401
@@ -41,6 +44,8 @@ WINDOW = managers.SlidingWindowManager.layer_config(SPEC, sliding_window=40)
 LOCAL = managers.ChunkedLocalAttentionManager.layer_config(SPEC, attention_chunk_size=48)
 MAMBA = managers.MambaManager.layer_config(STATE, enable_prefix_caching=True)
 
+SCHEDULER = "kvdepot.vllm.scheduler.KvdepotScheduler"
+
 
 def make_model_folder(folder, weights=b"first weights"):
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
@@ -53,6 +58,10 @@ def make_model_folder(folder, weights=b"first weights"):
 class Engine:
     """The model checks every byte that it would attend to, so a wrong load fails `step`."""
 
+    may_misread = False  # Then a wrong byte makes all that is computed from it wrong instead.
+    full_graph = False  # As when a CUDA graph is replayed: no forward context, and no hooks.
+    layers_without_hook = ()
+
     def __init__(
         self,
         model,
@@ -64,6 +73,7 @@ class Engine:
         kernel_block=None,
         role="kv_both",
         settings=None,
+        gpu_calls=False,  # Calls the connector as the GPU's runner does, which holds results back.
         **arguments,
     ):
         transfer = KVTransferConfig(
@@ -102,7 +112,7 @@ class Engine:
             kernel_blocks = [kernel_block or BLOCK] * len(cache.kv_cache_groups)
             tensors = allocate_kv_cache(cache, "cpu", KVCacheLayout[layout], kernel_blocks)
             self.models.append(PretendModel(cache, tensors, rank // cache.kv_tp_replicas))
-            self.ranks.append(_start_rank(config, rank, cache, tensors))
+            self.ranks.append(_start_rank(config, rank, cache, tensors, gpu_calls))
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=kv_cache_utils.generate_scheduler_kv_cache_config(caches),
@@ -117,6 +127,7 @@ class Engine:
         self._in_flight = deque()
         self._tokens = {}
         self.computed = Counter()  # Tokens, for each request.
+        self.misread = Counter()  # Steps, for each request.
         self.stats = Counter()
 
     def close(self):
@@ -134,6 +145,13 @@ class Engine:
         for _ in range(new_tokens):
             tokens.append(next_token(tokens))
         self.scheduler.add_request(request)
+        return request
+
+    def add_hit(self, prompt, new_tokens=1):
+        """Returns a request that has been looked up, so that its load is sent in the next step."""
+        request = self.add(prompt, new_tokens)
+        while self.scheduler.connector.get_num_new_matched_tokens(request, 0)[0] is None:
+            pass
         return request
 
     def abort(self, request):
@@ -178,25 +196,43 @@ class Engine:
         for load in plan.kv_connector_metadata.loads:
             written = [manager.block_pool.blocks[i] for ids in load.blocks for i in ids if i > 0]
             assert all(each.block_hash is None for each in written), "a load writes a shared block"
-        work, sampled = [], []
+        work, sampled = {}, {}
         for name, count in plan.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
             end = request.num_computed_tokens
-            work.append((self._tokens[name][:end], end - count, manager.get_block_ids(name)))
-            sampled.append([self._tokens[name][end]] if end >= request.num_tokens else [])
+            work[name] = self._tokens[name][:end], end - count, manager.get_block_ids(name)
+            sampled[name] = [self._tokens[name][end]] if end >= request.num_tokens else []
             self.computed[name] += count
-        outputs = []
+        wrong = set()
         for rank, model in zip(self.ranks, self.models, strict=True):
-            received = copy.copy(plan)
-            received.kv_connector_metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
-            model.prepare(plan.new_block_ids_to_zero or (), plan.kv_cache_block_copies or ())
-            rank.pre_forward(received)
-            for each in work:
-                model.forward(*each)
-            output = ModelRunnerOutput(list(plan.num_scheduled_tokens), sampled)
+            wrong |= self._forward(rank, model, plan, work)
+        assert self.may_misread or not wrong, f"requests {wrong} read wrong KV"
+        for name in wrong:
+            self.misread[name] += 1
+            sampled[name] = [token + 1 for token in sampled[name]]
+            for model in self.models:
+                model.spoil(*work[name])
+        outputs = []
+        for rank in self.ranks:
+            output = ModelRunnerOutput(list(sampled), list(sampled.values()))
+            take = isinstance(rank, gpu_runner.KVConnector) and rank.transfer_results_taker()
             output.kv_connector_output = rank.post_forward(plan.finished_req_ids)
+            if take:
+                take(output)
             outputs.append(pickle.loads(pickle.dumps(output)))
         return self._aggregator.aggregate(outputs)
+
+    def _forward(self, rank, model, plan, work):
+        def before_layer(name):
+            if not self.full_graph and name not in self.layers_without_hook:
+                rank.kv_connector.wait_for_layer_load(name)
+
+        received = copy.copy(plan)
+        received.kv_connector_metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
+        model.prepare(plan.new_block_ids_to_zero or (), plan.kv_cache_block_copies or ())
+        with nullcontext() if self.full_graph else set_forward_context({}, rank.vllm_config):
+            rank.pre_forward(received)
+            return model.forward(work, before_layer)
 
 
 def _plan(config, layers):
@@ -209,12 +245,12 @@ def _plan(config, layers):
     return planning.get_kv_cache_configs(config, ranks, [1 << 30] * len(ranks), groups)
 
 
-def _start_rank(config, rank, cache, tensors):
+def _start_rank(config, rank, cache, tensors, gpu_calls):
     config = pickle.loads(pickle.dumps(config))
     config.parallel_config.rank = rank
     connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
     kv_transfer_state._KV_CONNECTOR_AGENT = connector
-    runner_side = ActiveKVConnector(config, tensors)
+    runner_side = (gpu_runner if gpu_calls else cpu_runner).ActiveKVConnector(config, tensors)
     kv_transfer_state._KV_CONNECTOR_AGENT = None
     connector.on_kv_cache_ready()
     return runner_side

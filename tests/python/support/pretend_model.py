@@ -39,24 +39,45 @@ class PretendModel:
             for source, target in copies:
                 pages[target] = pages[source]
 
-    def forward(self, tokens, start, tables):
-        """Checks what the tokens from `start` on would read, and then writes theirs."""
-        digests = _prefix_digests(tokens)
-        for group, table in zip(self._groups, tables, strict=True):
-            params = asdict(group.manager_config.params)
-            first, written = 0, torch.arange(start, len(tokens))
-            if "sliding_window" in params:
-                first = start - params["sliding_window"] + 1
-            elif "attention_chunk_size" in params:
-                first = start - start % params["attention_chunk_size"]
-            elif "num_speculative_blocks" in params:  # One state, after the last token.
-                first, written = start - 1, written[-1:]
-            read = torch.arange(max(first, 0), start)
-            for name in group.layer_names:
-                pages = self._pages[name]
-                found = pages[self._places(pages, group, table, read)]
-                assert torch.equal(found, self._kv(name, digests[read])), f"{name} has wrong KV"
-                pages[self._places(pages, group, table, written)] = self._kv(name, digests[written])
+    def forward(self, work, before_layer):
+        """Takes each request's tokens, the first to compute, and its block tables. Checks what
+        those tokens would read, and writes their KV. Returns the requests that read a wrong byte.
+        """
+        digests = {request: _prefix_digests(tokens) for request, (tokens, *_) in work.items()}
+        wrong = set()
+        for name, pages in sorted(self._pages.items()):
+            before_layer(name)
+            for request, each in work.items():
+                (read, read_places), (written, written_places) = self._touched(name, *each)
+                if not torch.equal(pages[read_places], self._kv(name, digests[request][read])):
+                    wrong.add(request)
+                pages[written_places] = self._kv(name, digests[request][written])
+        return wrong
+
+    def spoil(self, tokens, start, tables):
+        """Makes the KV of these tokens wrong, as a wrong input on any rank would."""
+        for name, pages in self._pages.items():
+            _, (_, written_places) = self._touched(name, tokens, start, tables)
+            pages[written_places] += 1
+
+    def _touched(self, name, tokens, start, tables):
+        """The positions that a layer reads, and those that it writes, each with their places."""
+        group, table = next(
+            (group, table)
+            for group, table in zip(self._groups, tables, strict=True)
+            if name in group.layer_names
+        )
+        params = asdict(group.manager_config.params)
+        first, written = 0, torch.arange(start, len(tokens))
+        if "sliding_window" in params:
+            first = start - params["sliding_window"] + 1
+        elif "attention_chunk_size" in params:
+            first = start - start % params["attention_chunk_size"]
+        elif "num_speculative_blocks" in params:  # One state, after the last token.
+            first, written = start - 1, written[-1:]
+        read = torch.arange(max(first, 0), start)
+        pages = self._pages[name]
+        return [(each, self._places(pages, group, table, each)) for each in (read, written)]
 
     def _places(self, pages, group, table, positions):
         blocks = torch.tensor(table)[positions // group.block_size]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Smaller chunks would mean a store every few steps of every request.
 _USUAL_CHUNK_TOKENS = 64
+_SCHEDULER = "kvdepot.vllm.scheduler.KvdepotScheduler"
 
 
 def check_supported(config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> None:
@@ -32,6 +33,9 @@ def check_supported(config: VllmConfig, cache: KVCacheConfig, settings: Settings
         ),
         'sleep mode needs the setting "virtual_memory": true': (
             config.model_config.enable_sleep_mode and not settings.virtual_memory
+        ),
+        f'the setting "by_layer" needs --scheduler-cls {_SCHEDULER}': (
+            settings.by_layer and config.scheduler_config.scheduler_cls != _SCHEDULER
         ),
         "context parallelism is not supported": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
@@ -49,6 +53,17 @@ def check_supported(config: VllmConfig, cache: KVCacheConfig, settings: Settings
     for reason, applies in refusals.items():
         if applies:
             raise ValueError(f"kvdepot: {reason}")
+
+
+def why_not_by_layer(config: VllmConfig, cache: KVCacheConfig) -> str | None:
+    obstacles = {
+        "recurrent layers do not wait for their state": any(
+            group.recurrent for group in cached_groups(cache)
+        ),
+        "a drafter runs after its step has been reported": config.speculative_config is not None,
+        "micro-batches run on streams of their own": config.parallel_config.use_ubatching,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
 def groups_of_rank(

@@ -12,6 +12,13 @@ class LoadJob:
 
 
 @dataclass(frozen=True)
+class PassLoadJob(LoadJob):
+    """A load by layer, under the forward pass of the step that it comes with."""
+
+    id: int  # Unique among these and the stores.
+
+
+@dataclass(frozen=True)
 class StoreJob:
     id: int
     keys: list[bytes]  # From the start of the prompt.

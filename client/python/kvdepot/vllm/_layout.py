@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -56,9 +57,16 @@ def _describe(group: Group, kv_caches: Mapping[str, torch.Tensor], blocks: int) 
             recurrent=needs.recurrent,
             pages_per_block=pages_per_block,
             tokens_per_slot=tokens_per_slot,
+            depth=_depth_of(name),
         )
         layers.append(layer)
     return EngineGroup(_without_borrowers(layers), group.block_tokens, null_block=NULL_BLOCK)
+
+
+def _depth_of(name: str) -> int:
+    """As in "model.layers.7.attn". A wrong order would only make a layer wait for later ones."""
+    number = re.search(r"\.(\d+)(\.|$)", name)
+    return int(number[1]) if number else 0
 
 
 def _tensor_of(name: str, kv_caches: Mapping[str, torch.Tensor]) -> torch.Tensor:

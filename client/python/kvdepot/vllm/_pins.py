@@ -19,12 +19,12 @@ _OVERDUE = 0.5
 @dataclass
 class _Pin:
     blocks: list[KVCacheBlock]
-    ranks: int  # That may still be reading them.
+    ranks: int  # That may still be using them.
     since: float
 
 
 class Pins:
-    """References to the blocks that stores read.
+    """References to the blocks that stores read, and that loads by layer write.
 
     Their request may end, be preempted or move its window meanwhile, and nothing reuses them.
     """
@@ -37,18 +37,21 @@ class Pins:
     def __len__(self) -> int:
         return len(self._pins)
 
-    def add(self, store: int, block_ids: Iterable[int]) -> None:
+    def add(self, job: int, block_ids: Iterable[int]) -> None:
         blocks = [self._pool.blocks[each] for each in block_ids if each > NULL_BLOCK]
         self._pool.touch(blocks)
-        self._pins[store] = _Pin(blocks, self._ranks, time.monotonic())
+        self._pins[job] = _Pin(blocks, self._ranks, time.monotonic())
 
     def release(self, ranks_done: Mapping[int, int]) -> None:
-        """Takes, for each store, how many more ranks have ended it."""
-        for store, ranks in ranks_done.items():
-            self._pins[store].ranks -= ranks
-            if self._pins[store].ranks == 0:
-                # The tail first, as vLLM frees them, so that it evicts them in that order.
-                self._pool.free_blocks(reversed(self._pins.pop(store).blocks))
+        """Takes, for each job, how many more ranks have ended it."""
+        for job, ranks in ranks_done.items():
+            self._pins[job].ranks -= ranks
+            if self._pins[job].ranks == 0:
+                self.drop(job)
+
+    def drop(self, job: int) -> None:
+        # The tail first, as vLLM frees them, so that it evicts them in that order.
+        self._pool.free_blocks(reversed(self._pins.pop(job).blocks))
 
     def frees_soon(self) -> bool:
         """Whether waiting would free blocks, which is cheaper than preempting a request."""

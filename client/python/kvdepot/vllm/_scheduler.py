@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from kvdepot import Client
+from kvdepot._startup import log
 from kvdepot.vllm._groups import Group, Needs
-from kvdepot.vllm._jobs import LoadJob, StoreJob
+from kvdepot.vllm._jobs import LoadJob, PassLoadJob, StoreJob
 from kvdepot.vllm._lookups import Lookups
 from kvdepot.vllm._pins import Pins
 from kvdepot.vllm._scopes import Scopes
+from kvdepot.vllm._unconfirmed import Unconfirmed
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -44,6 +46,7 @@ class Scheduler:
         scopes: Scopes,
         pins: Pins,
         hash_tokens: int,
+        by_layer: bool,
     ) -> None:
         assert config.kv_transfer_config is not None
         self._loading = config.kv_transfer_config.is_kv_consumer
@@ -56,15 +59,22 @@ class Scheduler:
         self.scopes = scopes
         self.pins = pins
         self.lookups = Lookups(client)
+        self.by_layer = by_layer
+        self.unconfirmed = Unconfirmed()
 
         self._tracked: dict[str, _Tracked] = {}
         self._leases: dict[str, int] = {}  # Of the loads under way.
         self._new_loads: list[LoadJob] = []
         self._new_stores: list[StoreJob] = []
-        self._store_ids = itertools.count()
+        self._job_ids = itertools.count()
 
     def close(self) -> None:
         self._client.close()
+
+    def load_whole(self, reason: str) -> None:
+        if self.by_layer:
+            log.warning("kvdepot loads whole hits in the background, not by layer: %s", reason)
+        self.by_layer = False
 
     def match(self, request: Request, local_tokens: int) -> int | None:
         """How many tokens after `local_tokens` can be loaded. None to be asked again."""
@@ -101,10 +111,15 @@ class Scheduler:
             # The first chunk may begin in blocks of vLLM's own hit, which others are reading.
             shared = tracked.local_tokens % self._chunk // group.block_tokens
             blocks.append([-1] * shared + self._blocks(group, tables, first, end)[shared:])
-        self._leases[request.request_id] = hit.lease
-        self._new_loads.append(
-            LoadJob(request.request_id, tracked.keys[first:end], blocks, hit.lease)
-        )
+        load = request.request_id, tracked.keys[first:end], blocks, hit.lease
+        if self.by_layer:
+            job = PassLoadJob(*load, next(self._job_ids))
+            self.pins.add(job.id, itertools.chain.from_iterable(blocks))
+            self.unconfirmed.add(job)
+            self._new_loads.append(job)
+        else:
+            self._leases[request.request_id] = hit.lease
+            self._new_loads.append(LoadJob(*load))
 
     def take_jobs(self, step: SchedulerOutput) -> tuple[list[LoadJob], list[StoreJob]]:
         self.lookups.sweep()
@@ -127,9 +142,20 @@ class Scheduler:
         for request_id in request_ids:
             lease = self._leases.pop(request_id, 0)
             if request_id in failed:
-                self._client.release(lease)  # A rank may never have reached the daemon.
-                if tracked := self._tracked.get(request_id):
-                    tracked.may_load = False  # Or it could hit and fail for ever.
+                self._load_failed(request_id, lease)
+
+    def pass_load_ended(self, load: PassLoadJob, succeeded: bool) -> None:
+        """Sends or drops the stores of what was computed from it."""
+        stores = self.unconfirmed.remove(load)
+        if succeeded:
+            self._new_stores += stores
+        else:
+            self._drop(stores)
+            self._load_failed(load.request_id, load.lease)
+
+    def drop_unsent_stores(self) -> None:
+        self._drop(self._new_stores + self.unconfirmed.take_stores())
+        self._new_stores = []
 
     def finished(self, request: Request) -> None:
         self.lookups.drop(request.request_id)
@@ -139,6 +165,15 @@ class Scheduler:
             # Copies nothing, but tells the daemon to keep the windows that a next turn needs.
             end = tracked.stored_chunks
             self._store(tracked, end - 1, end, self._no_blocks(1), ends_request=True)
+
+    def _load_failed(self, request_id: str, lease: int) -> None:
+        self._client.release(lease)  # A rank may never have reached the daemon.
+        if tracked := self._tracked.get(request_id):
+            tracked.may_load = False  # Or it could hit and fail for ever.
+
+    def _drop(self, stores: Iterable[StoreJob]) -> None:
+        for store in stores:
+            self.pins.drop(store.id)
 
     def _track(self, request: Request) -> _Tracked | None:
         scope = self.scopes.of(request)
@@ -184,9 +219,12 @@ class Scheduler:
     def _store(
         self, tracked: _Tracked, first: int, end: int, blocks: list[list[int]], ends_request: bool
     ) -> None:
-        job = StoreJob(next(self._store_ids), tracked.keys[:end], first, blocks, ends_request)
+        job = StoreJob(next(self._job_ids), tracked.keys[:end], first, blocks, ends_request)
         self.pins.add(job.id, itertools.chain.from_iterable(blocks))
-        self._new_stores.append(job)
+        if tracked.request.request_id in self.unconfirmed:
+            self.unconfirmed.hold(tracked.request.request_id, job)
+        else:
+            self._new_stores.append(job)
 
     def _blocks(self, group: Group, tables: _BlockTables, first: int, end: int) -> list[int]:
         per_chunk = self._chunk // group.block_tokens

@@ -19,6 +19,7 @@ class Settings:
     timeout: float = 10.0
     lookup_timeout: float = 0.5
     virtual_memory: bool = False
+    by_layer: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

@@ -4,13 +4,14 @@ from typing import TypeVar
 
 from kvdepot import Client, Operation, Outcome
 from kvdepot._startup import await_daemon, log
-from kvdepot.vllm._jobs import LoadJob, StoreJob
+from kvdepot.vllm._forward_pass import ForwardPass
+from kvdepot.vllm._jobs import LoadJob, PassLoadJob, StoreJob
 
 _Id = TypeVar("_Id")
 
 
 class Worker:
-    """One rank's half of the connector. It starts transfers and polls them, but never waits."""
+    """One rank's half of the connector. It starts transfers and polls them."""
 
     def __init__(self, connect: Callable[[], Client], timeout: float) -> None:
         self._connect = connect
@@ -18,6 +19,7 @@ class Worker:
         self._client: Client | None = connect()
         # None for a job that came while the engine was asleep.
         self._loads: dict[str, Operation | None] = {}
+        self._pass_loads: dict[int, Operation | None] = {}
         self._stores: dict[int, Operation | None] = {}
         self.counts = Counter[str]()
 
@@ -33,13 +35,19 @@ class Worker:
             self._client.close()
             self._client = None
 
-    def start_loads(self, jobs: Iterable[LoadJob]) -> None:
+    def start_loads(self, jobs: Iterable[LoadJob]) -> ForwardPass | None:
+        """Returns the step's forward pass, if that has loads to wait for."""
+        awaited = {}
         for job in jobs:
-            self._loads[job.request_id] = None
-            if self._client:
-                self._loads[job.request_id] = self._client.load(
-                    job.keys, job.blocks, lease=job.lease, timeout=self._timeout
-                )
+            if isinstance(job, PassLoadJob):
+                load = self._pass_loads[job.id] = self._load(job, by_layer=True)
+                if load:
+                    awaited[job.id] = load
+            else:
+                self._loads[job.request_id] = self._load(job, by_layer=False)
+        if self._client and awaited:
+            return ForwardPass(awaited, self._client.groups, self._timeout)
+        return None
 
     def start_stores(self, jobs: Iterable[StoreJob]) -> None:
         """Call it once the step's forward pass has been enqueued."""
@@ -61,12 +69,17 @@ class Worker:
 
     def poll_loads(self) -> dict[str, bool]:
         """Whether each load that has ended since the last call succeeded."""
-        succeeded = {}
-        for request_id, outcome in _take_ended(self._loads).items():
-            succeeded[request_id] = self._count("loads", "loaded_bytes", outcome)
-            if outcome and outcome.error and outcome.error.code != "CANCELLED":
-                log.warning("kvdepot could not load request %s: %s", request_id, outcome.error)
-        return succeeded
+        return {
+            request_id: self._count_load(f"request {request_id}", outcome)
+            for request_id, outcome in _take_ended(self._loads).items()
+        }
+
+    def poll_pass_loads(self) -> list[int]:
+        """The loads by layer that have ended since the last call, and so write no more."""
+        ended = _take_ended(self._pass_loads)
+        for outcome in ended.values():
+            self._count_load("a hit by layer", outcome)
+        return list(ended)
 
     def poll_stores(self) -> list[int]:
         """The stores that have ended since the last call, and so read their blocks no more."""
@@ -74,6 +87,18 @@ class Worker:
         for outcome in ended.values():
             self._count("stores", "stored_bytes", outcome)
         return list(ended)
+
+    def _load(self, job: LoadJob, by_layer: bool) -> Operation | None:
+        if self._client is None:
+            return None
+        return self._client.load(
+            job.keys, job.blocks, lease=job.lease, by_layer=by_layer, timeout=self._timeout
+        )
+
+    def _count_load(self, what: str, outcome: Outcome | None) -> bool:
+        if outcome and outcome.error and outcome.error.code != "CANCELLED":
+            log.warning("kvdepot could not load %s: %s", what, outcome.error)
+        return self._count("loads", "loaded_bytes", outcome)
 
     def _count(self, transfers: str, size: str, outcome: Outcome | None) -> bool:
         if outcome is None or outcome.error:

@@ -1,7 +1,7 @@
 """The class that vLLM loads. It hands each of vLLM's calls to the scheduler's or a rank's half."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,9 +24,10 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvdepot._startup import await_daemon
-from kvdepot.vllm._attachment import check_supported, connect, groups_of_rank
+from kvdepot.vllm._attachment import check_supported, connect, groups_of_rank, why_not_by_layer
+from kvdepot.vllm._forward_pass import ForwardPass
 from kvdepot.vllm._groups import cached_groups
-from kvdepot.vllm._jobs import LoadJob, StoreJob
+from kvdepot.vllm._jobs import LoadJob, PassLoadJob, StoreJob
 from kvdepot.vllm._pins import Pins
 from kvdepot.vllm._scheduler import Scheduler
 from kvdepot.vllm._scopes import Scopes
@@ -44,12 +45,22 @@ class _Jobs(KVConnectorMetadata):
 
 
 @dataclass
-class _EndedStores(KVConnectorWorkerMetadata):
-    ranks: Counter[int]
+class _Report(KVConnectorWorkerMetadata):
+    """The counters have, for each job, a number of ranks."""
+
+    ended: Counter[int] = field(default_factory=Counter)  # They use its blocks no more.
+    loaded: Counter[int] = field(default_factory=Counter)  # Their forward pass read the right KV.
+    unawaited_layers: set[str] = field(default_factory=set)
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> KVConnectorWorkerMetadata:
-        assert isinstance(other, _EndedStores)
-        return _EndedStores(self.ranks + other.ranks)
+        assert isinstance(other, _Report)
+        layers = self.unawaited_layers | other.unawaited_layers
+        return _Report(self.ended + other.ended, self.loaded + other.loaded, layers)
+
+
+def _report_in(output: KVConnectorOutput | None) -> _Report:
+    report = output.kv_connector_worker_meta if output else None
+    return report if isinstance(report, _Report) else _Report()
 
 
 class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
@@ -65,7 +76,8 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         check_supported(vllm_config, kv_cache_config, self._settings)
         self._connect = partial(connect, vllm_config, kv_cache_config, self._settings)
-        self._ended_stores: list[int] = []
+        self._report = _Report()
+        self._pass: ForwardPass | None = None
         # By default vLLM fails the request, but a cache must never cost more than a recomputation.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
 
@@ -101,20 +113,24 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         pins = Pins(pool, config.parallel_config.world_size)
         groups = cached_groups(self._kv_cache_config)
         scopes = Scopes(config, self._settings)
-        self._scheduler = Scheduler(config, client, groups, scopes, pins, pool.hash_block_size)
+        self._scheduler = Scheduler(
+            config, client, groups, scopes, pins, pool.hash_block_size, self._settings.by_layer
+        )
+        if reason := why_not_by_layer(config, self._kv_cache_config):
+            self._scheduler.load_whole(reason)
         # vLLM will not reset its cache, or sleep, while a block is held, and it has no hook before.
         # A reset only forgets hashes, so the stores can go on.
         reset = pins.hidden()(kv_cache_manager.reset_prefix_cache)
         kv_cache_manager.reset_prefix_cache = reset  # type: ignore[method-assign]
 
     def may_load_async(self, request: Request) -> bool:
-        return self._kv_transfer_config.is_kv_consumer
+        return self._kv_transfer_config.is_kv_consumer and not self._scheduler.by_layer
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        return tokens, bool(tokens) and not self._scheduler.by_layer
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
@@ -128,8 +144,7 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         ended = connector_output.finished_recving or ()
         self._scheduler.loads_ended(ended, connector_output.failed_recving)
-        if isinstance(stores := connector_output.kv_connector_worker_meta, _EndedStores):
-            self._scheduler.pins.release(stores.ranks)
+        self._scheduler.pins.release(_report_in(connector_output).ended)
 
     def request_finished(self, request: Request, block_ids: object) -> tuple[bool, None]:
         self._scheduler.finished(request)
@@ -148,6 +163,30 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.scopes.reset()
         return True
 
+    # KvdepotScheduler's calls.
+
+    def is_unconfirmed(self, request: Request) -> bool:
+        """Whether its KV comes from a load by layer that may yet turn out to have failed."""
+        return request.request_id in self._scheduler.unconfirmed
+
+    def confirm_loads(
+        self, step: SchedulerOutput, output: KVConnectorOutput | None
+    ) -> dict[str, bool]:
+        """For each request that this step loaded by layer, whether every rank vouches for it."""
+        jobs, report = step.kv_connector_metadata, _report_in(output)
+        if report.unawaited_layers:
+            self._scheduler.load_whole(f"{min(report.unawaited_layers)} did not wait for its KV")
+        succeeded = {}
+        for load in jobs.loads if isinstance(jobs, _Jobs) else ():
+            if isinstance(load, PassLoadJob):
+                everywhere = report.loaded[load.id] == self._vllm_config.parallel_config.world_size
+                self._scheduler.pass_load_ended(load, everywhere)
+                succeeded[load.request_id] = everywhere
+        return succeeded
+
+    def drop_unsent_stores(self) -> None:
+        self._scheduler.drop_unsent_stores()
+
     # A rank's calls.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
@@ -164,28 +203,39 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     def restore_kv_caches(self) -> None:
         self._worker.attach()
 
-    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_loads(self._jobs().loads)
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._pass = self._worker.start_loads(self._jobs().loads)
+        # A full CUDA graph is replayed without this, and calls no layer's hook. Waiting here spares
+        # all other steps the piecewise graphs that `requires_piecewise_for_cudagraph` would force.
+        if self._pass and forward_context.attn_metadata is None:
+            self._pass.wait_for_all_layers()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request is not scheduled until all of its load has ended."""
+        if self._pass:
+            self._pass.wait_for_layer(layer_name)
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
         """A store copies all layers, after the step."""
 
     def wait_for_save(self) -> None:
         self._worker.start_stores(self._jobs().stores)
+        if self._pass:
+            loaded, unawaited_layers = self._pass.end()
+            self._report.loaded.update(loaded)
+            self._report.unawaited_layers |= unawaited_layers
+            self._pass = None
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         self._worker.cancel_loads(finished_req_ids)
-        self._ended_stores += self._worker.poll_stores()  # Now, to be in this step's statistics.
+        # Now, to be in this step's statistics.
+        self._report.ended.update(self._worker.poll_stores() + self._worker.poll_pass_loads())
         ended = self._worker.poll_loads()
         failed = {request_id for request_id, succeeded in ended.items() if not succeeded}
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
-        ended, self._ended_stores = self._ended_stores, []
-        return _EndedStores(Counter(ended)) if ended else None
+        report, self._report = self._report, _Report()
+        return None if report == self._report else report
 
     def _jobs(self) -> _Jobs:
         jobs = self._get_connector_metadata()
