@@ -50,9 +50,9 @@ absl::StatusOr<std::string> UuidOf(int device) {
                      hex.substr(16, 4), hex.substr(20));
 }
 
-absl::StatusOr<Stream> MakeStream() {
+absl::StatusOr<Stream> MakeStream(int priority) {
   cudaStream_t stream = nullptr;
-  KVD_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  KVD_CUDA(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority));
   return Stream(stream);
 }
 
@@ -66,6 +66,12 @@ absl::StatusOr<DeviceMemory> Allocate(size_t bytes) {
   void* memory = nullptr;
   KVD_CUDA(cudaMalloc(&memory, bytes));
   return DeviceMemory(static_cast<std::byte*>(memory));
+}
+
+absl::StatusOr<PinnedMemory> AllocatePinned(size_t bytes) {
+  void* memory = nullptr;
+  KVD_CUDA(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault));
+  return PinnedMemory(static_cast<std::byte*>(memory));
 }
 
 }  // namespace kvdepot::cuda

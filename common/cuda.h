@@ -46,11 +46,13 @@ struct Deleter {
 using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Deleter<cudaStreamDestroy>>;
 using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Deleter<cudaEventDestroy>>;
 using DeviceMemory = std::unique_ptr<std::byte, Deleter<cudaFree>>;
+using PinnedMemory = std::unique_ptr<std::byte, Deleter<cudaFreeHost>>;
 
 // All on the calling thread's current device. The stream does not wait for the default one.
-absl::StatusOr<Stream> MakeStream();
+absl::StatusOr<Stream> MakeStream(int priority = 0);
 absl::StatusOr<Event> MakeEvent(unsigned flags = cudaEventDisableTiming);
 absl::StatusOr<DeviceMemory> Allocate(size_t bytes);
+absl::StatusOr<PinnedMemory> AllocatePinned(size_t bytes);
 
 inline CUdeviceptr AddressOf(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 inline std::byte* PointerTo(CUdeviceptr address) {

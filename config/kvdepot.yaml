@@ -21,7 +21,10 @@ gpu_pool:
   # Staging memory on each GPU in use. On a nearly full GPU the daemon takes less, down to 8MiB.
   # Its CUDA context takes about 600MiB more.
   size: 256MiB
-  # GPUs on which to take both at start, before workers fill them: UUIDs, or `all`.
+  # More memory on each, which keeps the objects that were used last. They load at the speed of the
+  # GPU's memory, and a store that fits frees the worker's blocks before it crosses the link.
+  cache_size: 0
+  # GPUs on which to take all this at start, before workers fill them: UUIDs, or `all`.
   reserve: []
 
 # How long a lookup's result is kept from eviction if nobody loads or releases it.
@@ -29,8 +32,11 @@ lease_time: 30s
 
 transfer:
   # `direct` copies each page over the link; `staged` copies whole objects, and scatters or gathers
-  # them on the GPU; `auto` stages pages of less than 64KiB.
+  # them on the GPU; `auto` chooses by the page size and by whether the worker is busy.
   path: auto
+  # `lossless` keeps bfloat16 in about 78% of its size, in every tier and over the link. Its kernels
+  # take time from a busy worker; see docs/performance.md.
+  codec: none
   # Threads that copy for workers without a GPU, in each direction. The default is one for each
   # core, up to 4.
   # cpu_threads: 4

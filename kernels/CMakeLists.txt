@@ -1,6 +1,6 @@
 kvdepot_library(kernels
-  SOURCES cache_ops.cc elements_cpu.cc merge_cpu.cc merge_op.cc paged_copy_cpu.cc
-  CUDA_SOURCES launch.cc merge_cuda.cu paged_copy_cuda.cu
+  SOURCES cache_ops.cc coded_copy_cpu.cc elements_cpu.cc merge_cpu.cc merge_op.cc paged_copy_cpu.cc
+  CUDA_SOURCES coded_copy_cuda.cu empty_cuda.cu launch.cc merge_cuda.cu paged_copy_cuda.cu
   NO_CUDA_SOURCES no_launch.cc
   LINKS kvdepot_common absl::inlined_vector)
 target_include_directories(kvdepot_kernels PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

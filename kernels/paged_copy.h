@@ -23,6 +23,8 @@ struct Strides {
   int64_t page = 0;
   int64_t slot = 0;
   int64_t run = 0;
+
+  bool operator==(const Strides&) const = default;
 };
 
 // The part of every row that lies in one tensor: evenly spaced runs of contiguous bytes.
@@ -48,6 +50,9 @@ struct Rows {
   Divisor slots_per_page;
   Divisor rows_per_chunk;
   int64_t chunk_stride = 0;
+  // If set, chunk i starts at chunk_offsets[i] instead, a multiple of 16. It lies where the slots
+  // do. Not with a Quantisation.
+  const int64_t* chunk_offsets = nullptr;
 
   KVD_HOST_DEVICE bool Skips(int64_t slot) const {
     return static_cast<uint64_t>(slot) >= slot_count;
@@ -56,9 +61,11 @@ struct Rows {
   KVD_HOST_DEVICE std::byte* PagedAddress(const Strip& strip, int64_t slot, uint32_t run) const {
     return strip.paged + Offset(strip.paged_strides, static_cast<uint32_t>(slot), run);
   }
-  KVD_HOST_DEVICE int64_t PackedOffset(const Strip& strip, uint32_t row, uint32_t run) const {
-    return row / rows_per_chunk * chunk_stride + strip.packed_offset +
-           Offset(strip.packed_strides, row % rows_per_chunk, run);
+  KVD_HOST_DEVICE int64_t ChunkOffset(uint32_t chunk) const {
+    return chunk_offsets != nullptr ? chunk_offsets[chunk] : chunk * chunk_stride;
+  }
+  KVD_HOST_DEVICE int64_t OffsetInChunk(const Strip& strip, uint32_t row, uint32_t run) const {
+    return strip.packed_offset + Offset(strip.packed_strides, row % rows_per_chunk, run);
   }
   KVD_HOST_DEVICE int64_t Offset(const Strides& strides, uint32_t slot, uint32_t run) const {
     return slot / slots_per_page * strides.page + slot % slots_per_page * strides.slot +
@@ -95,8 +102,8 @@ void ForEachRun(std::span<const Strip> strips, const Rows& rows, Visitor visit) 
       for (uint32_t row = 0; row < rows.count; ++row) {
         if (rows.Skips(rows.slots[row])) continue;
         visit(Run{rows.PagedAddress(strip, rows.slots[row], run),
-                  rows.PackedOffset(strip, row, run), strip.run_bytes,
-                  strip.scales + size_t{run} * strip.scale_stride});
+                  rows.ChunkOffset(row / rows.rows_per_chunk) + rows.OffsetInChunk(strip, row, run),
+                  strip.run_bytes, strip.scales + size_t{run} * strip.scale_stride});
       }
     }
   }

@@ -69,7 +69,10 @@ __global__ void __launch_bounds__(Tiles::kThreads)
     const uint32_t row = p.first_row + number / words_per_row;
     word.run = number % words_per_row / words_per_run;
     word.column = number % words_per_row % words_per_run;
-    word.packed = p.packed + p.rows.PackedOffset(strip, row, word.run) +
+    const uint32_t chunk = row / p.rows.rows_per_chunk;
+    const bool even = Codec::kScaled || row >= p.rows.count;
+    word.packed = p.packed + (even ? chunk * p.rows.chunk_stride : p.rows.ChunkOffset(chunk)) +
+                  p.rows.OffsetInChunk(strip, row, word.run) +
                   word.column * sizeof(typename Codec::Packed);
     if (row < p.rows.count) {
       word.slot = p.rows.slots[row];

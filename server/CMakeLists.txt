@@ -10,22 +10,23 @@ kvdepot_library(memory
         ${CMAKE_DL_LIBS})
 
 kvdepot_library(cache
-  SOURCES cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/index.cc
-          cache/lease_table.cc cache/prefix_match.cc cache/sweep.cc cache/writer.cc
+  SOURCES cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/gpu_cache.cc
+          cache/index.cc cache/lease_table.cc cache/prefix_match.cc cache/sweep.cc cache/writer.cc
           cache/policy/adaptive_policy.cc cache/policy/policy.cc cache/policy/reuse_model.cc
   LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set)
 
 kvdepot_library(transfer
-  SOURCES transfer/host_device.cc transfer/queue.cc
+  SOURCES transfer/host_device.cc transfer/queue.cc transfer/rota.cc
   CUDA_SOURCES transfer/copy_batch.cc transfer/gpu_copier.cc transfer/gpu_device.cc
+               transfer/gpu_flight.cc transfer/link.cc transfer/worker_probe.cc
   NO_CUDA_SOURCES transfer/no_gpu_device.cc
   LINKS kvdepot_kernels kvdepot_layout kvdepot_memory)
 
 add_subdirectory(tiers)
 
 kvdepot_library(depot
-  SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc depot/operation.cc
-          depot/registry.cc depot/store.cc depot/waiting_room.cc
+  SOURCES depot/depot.cc depot/devices.cc depot/drain.cc depot/ledger.cc depot/load.cc
+          depot/operation.cc depot/registry.cc depot/store.cc depot/waiting_room.cc
           depot/lower/fetch.cc depot/lower/generations.cc depot/lower/lower_tier.cc
           depot/lower/lower_tiers.cc
   LINKS kvdepot_cache kvdepot_tiers kvdepot_transfer PkgConfig::prometheus)

@@ -49,7 +49,8 @@ absl::Status Serve(const config::Settings& settings) {
   KVD_ASSIGN_OR_RETURN(auto server, service::Server::Start(settings, *depot));
   spdlog::info("kvdepotd {} is serving at {}, with a host pool of {} and {} on each GPU in use",
                KVDEPOT_VERSION, Quote(settings.socket), FormatBytes(settings.depot.host_pool_bytes),
-               FormatBytes(settings.depot.transfer.gpu_pool_bytes));
+               FormatBytes(settings.depot.transfer.gpu_pool_bytes +
+                           settings.depot.transfer.gpu_cache_bytes));
 
   int signal = 0;
   sigwait(&stop_signals, &signal);

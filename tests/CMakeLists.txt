@@ -37,7 +37,11 @@ add_executable(kvdepot-tests
   unit/memory_test.cc
   unit/policy_test.cc
   unit/queue_test.cc
-  unit/settings_test.cc)
+  unit/settings_test.cc
+  daemon/by_layer_test.cc
+  daemon/codec_test.cc
+  daemon/gpu_cache_test.cc
+  kernels/frame_test.cc)
 if(KVDEPOT_HAS_CUDA)
   target_sources(kvdepot-tests PRIVATE daemon/gpu_test.cc daemon/stub_test.cc support/slow_kernel.cu)
 endif()

@@ -49,6 +49,10 @@ void PrintPools(const v1::GetStatusResponse& status) {
   for (const v1::GpuStatus& gpu : status.gpus()) {
     PrintRow("GPU", fmt::format("{} ({}), pool of {}", gpu.name(), gpu.uuid(),
                                 FormatBytes(gpu.pool_bytes())));
+    if (gpu.cache_bytes() == 0) continue;
+    PrintRow("GPU cache",
+             fmt::format("{} of {} used; {} loaded from it", FormatBytes(gpu.cache_used_bytes()),
+                         FormatBytes(gpu.cache_bytes()), FormatBytes(gpu.cache_read_bytes())));
   }
   for (const v1::TenantStatus& tenant : status.tenants()) {
     if (!tenant.has_quota_bytes()) continue;

@@ -8,6 +8,12 @@ absl::StatusOr<std::string> FindGpu() {
   return properties.name;
 }
 
+absl::Status GpuMemory::Set(uint8_t every_byte) {
+  KVD_CUDA(cudaMemset(bytes().data(), every_byte, bytes_));
+  KVD_CUDA(cudaStreamSynchronize(nullptr));
+  return absl::OkStatus();
+}
+
 absl::Status GpuMemory::Write(size_t offset, std::span<const std::byte> from) {
   KVD_CUDA(cudaMemcpy(bytes().data() + offset, from.data(), from.size(), cudaMemcpyHostToDevice));
   KVD_CUDA(cudaStreamSynchronize(nullptr));  // From pageable memory, the copy may still be running.

@@ -12,6 +12,7 @@ class GpuMemory final : public WorkerMemory {
       : start_(std::move(start)), bytes_(bytes) {}
 
   std::span<std::byte> bytes() const override { return {start_.get(), bytes_}; }
+  absl::Status Set(uint8_t every_byte) override;
   absl::Status Write(size_t offset, std::span<const std::byte> from) override;
   absl::Status Read(size_t offset, std::span<std::byte> to) const override;
 

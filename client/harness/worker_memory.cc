@@ -13,6 +13,10 @@ class HostMemory final : public WorkerMemory {
 
   std::span<std::byte> bytes() const override { return memory_.bytes(); }
 
+  absl::Status Set(uint8_t every_byte) override {
+    std::memset(bytes().data(), every_byte, bytes().size());
+    return absl::OkStatus();
+  }
   absl::Status Write(size_t offset, std::span<const std::byte> from) override {
     std::memcpy(&bytes()[offset], from.data(), from.size());
     return absl::OkStatus();

@@ -30,7 +30,8 @@ class WorkerMemory {
   // For a GPU, device addresses.
   virtual std::span<std::byte> bytes() const = 0;
 
-  // Both return when the copy has ended.
+  // All three return when they have ended.
+  virtual absl::Status Set(uint8_t every_byte) = 0;
   virtual absl::Status Write(size_t offset, std::span<const std::byte> from) = 0;
   virtual absl::Status Read(size_t offset, std::span<std::byte> to) const = 0;
 

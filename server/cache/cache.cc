@@ -35,25 +35,29 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
   }
 
   Hit hit;
+  // The leading objects of each space without a window. It asks about those in order.
+  std::vector<std::vector<Object*>> found(shelves.size());
   hit.chunks = LongestHit(reaches, keys.size(), [&](size_t space, uint32_t chunk) {
-    return shelves[space] != nullptr && shelves[space]->Find(keys[chunk]) != nullptr;
+    if (shelves[space] == nullptr) return false;
+    if (reaches[space]) return shelves[space]->Find(keys[chunk]) != nullptr;
+    return found[space].emplace_back(shelves[space]->FindInOrder(keys, chunk)) != nullptr;
   });
   Tick();
   std::vector<Kind> kinds;
   if (!shelves.empty()) kinds = policy_->OnLookup(ranks[0][0].scope(), keys, hit.chunks);
-  auto shelf = shelves.begin();
+  size_t number = 0;
   for (const std::span<const Space> rank : ranks) {
     Pins& pins = hit.ranks.emplace_back(Pins(this));
     for (const Space& space : rank) {
       for (uint32_t chunk = FirstNeeded(space.reach, hit.chunks); chunk < hit.chunks; ++chunk) {
-        Object& object = *(*shelf)->Find(keys[chunk]);
+        Object& object = space.reach ? *shelves[number]->Find(keys[chunk]) : *found[number][chunk];
         index_.Pin(object, clock_);
         index_.Keep(object);
         if (!kinds.empty()) Index::SetKind(object, kinds[chunk]);
         if (!space.reach) index_.Link(object);  // It may have been stored before its parent.
         pins.objects_.push_back(&object);
       }
-      ++shelf;
+      ++number;
     }
   }
   return hit;
@@ -94,8 +98,8 @@ Pins Cache::Peek(std::span<const Event> events, uint64_t max_bytes) {
     Object* object = shelf != nullptr ? shelf->Find(event.key) : nullptr;
     if (object != nullptr && Index::IsSpare(*object)) object = nullptr;
     if (object != nullptr) {
-      if (bytes > 0 && bytes + shelf->space.object_bytes > max_bytes) break;
-      bytes += shelf->space.object_bytes;
+      if (bytes > 0 && bytes + object->stored_bytes() > max_bytes) break;
+      bytes += object->stored_bytes();
       index_.Pin(*object, /*now=*/0);
     }
     pins.objects_.push_back(object);
@@ -117,6 +121,11 @@ void Cache::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
   }
 }
 
+GpuCache& Cache::AddGpuCache(memory::Extent memory) {
+  const absl::MutexLock lock(&mutex_);
+  return index_.AddGpuCache(memory);
+}
+
 Cache::Report Cache::GetReport() const {
   const absl::MutexLock lock(&mutex_);
   Report report{index_.objects(), index_.pinned_objects(), index_.evicted_objects()};
@@ -132,8 +141,8 @@ std::map<Key, Cache::Usage> Cache::UsageByNamespace() const {
   for (const auto& [id, shelf] : index_.shelves()) {
     Usage& usage = usages[shelf->space.name_space];
     usage.objects += shelf->objects.size();
-    usage.bytes += shelf->objects.size() * shelf->space.object_bytes;
-    usage.held_bytes += shelf->held_objects * shelf->space.object_bytes;
+    usage.bytes += shelf->bytes;
+    usage.held_bytes += shelf->held_bytes;
   }
   return usages;
 }

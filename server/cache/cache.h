@@ -95,6 +95,9 @@ class Cache {
   // far as they can go.
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
 
+  // It lives as long as this cache.
+  GpuCache& AddGpuCache(memory::Extent memory);
+
   EventFeed& events() { return events_; }
   // Each object that is stored or hit, unless it is spare, at most once a minute.
   EventFeed& offers() { return offers_; }

@@ -57,6 +57,9 @@ class EventFeed {
   };
 
   void Add(const Event& event);
+  void Add(Event::Kind kind, const Object& object) {
+    if (readers_ > 0) Add(Event::Of(kind, object));
+  }
 
  private:
   std::atomic<size_t> readers_ = 0;

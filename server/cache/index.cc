@@ -35,8 +35,9 @@ Object& Index::Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind) {
   ++pinned_objects_;
   ++objects_;
   Shelf& shelf = object->shelf_;
-  shelf.tenant.bytes += shelf.space.object_bytes;
-  events_.Add(Event::Of(Event::Kind::kStored, *object));
+  shelf.bytes += object->stored_bytes();
+  shelf.tenant.bytes += object->stored_bytes();
+  events_.Add(Event::Kind::kStored, *object);
   return **shelf.objects.insert(std::move(object)).first;
 }
 
@@ -56,14 +57,14 @@ void Index::SetHeld(Object& object, bool held) {
   if (object.held_ == held) return;
   if (IsEvictable(object)) order_.Remove(object);
   object.held_ = held;
-  held ? ++object.shelf_.held_objects : --object.shelf_.held_objects;
+  object.shelf_.held_bytes += held ? object.stored_bytes() : -object.stored_bytes();
   if (IsEvictable(object)) order_.Add(object);
 }
 
 void Index::Keep(Object& object) {
   object.spare_ = false;
   if (std::exchange(object.offered_in_, round_) != round_)
-    offers_.Add(Event::Of(Event::Kind::kStored, object));
+    offers_.Add(Event::Kind::kStored, object);
 }
 
 void Index::Link(Object& object) {
@@ -89,7 +90,7 @@ bool Index::Evict(Object* victim) {
   if (victim == nullptr) return false;
   if (!victim->shelf_.purged) {
     ++evicted_objects_;
-    events_.Add(Event::Of(Event::Kind::kEvicted, *victim));
+    events_.Add(Event::Kind::kEvicted, *victim);
   }
   Erase(*victim);
   return true;
@@ -103,8 +104,12 @@ void Index::Erase(Object& object) {
     --parent->children_;
     if (IsEvictable(*parent)) order_.Add(*parent);
   }
+  if (object.had_gpu_copy_) {
+    for (GpuCache& gpu_cache : gpu_caches_) gpu_cache.Forget(object);
+  }
   --objects_;
-  shelf.tenant.bytes -= shelf.space.object_bytes;
+  shelf.bytes -= object.stored_bytes();
+  shelf.tenant.bytes -= object.stored_bytes();
   shelf.objects.erase(shelf.objects.find(object.key_));
   if (shelf.objects.size() < shelf.objects.capacity() / 16) shelf.objects.rehash(0);
   DropIfUnused(shelf);

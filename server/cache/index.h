@@ -2,10 +2,12 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <list>
 #include <map>
 
 #include "server/cache/event_feed.h"
 #include "server/cache/eviction_order.h"
+#include "server/cache/gpu_cache.h"
 
 namespace kvdepot::cache {
 
@@ -59,6 +61,9 @@ class Index {
 
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
 
+  // An object that leaves the index leaves these too.
+  GpuCache& AddGpuCache(memory::Extent memory) { return gpu_caches_.emplace_back(memory); }
+
   const Shelves& shelves() const { return shelves_; }  // But not the purged ones.
   const Tenants& tenants() const { return tenants_; }
   size_t objects() const { return objects_; }
@@ -78,6 +83,7 @@ class Index {
   EventFeed& events_;
   EventFeed& offers_;
   uint8_t round_ = 1;
+  std::list<GpuCache> gpu_caches_;
   Tenants tenants_;
   Shelves shelves_;
   absl::flat_hash_set<std::unique_ptr<Shelf>> purged_;

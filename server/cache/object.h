@@ -5,9 +5,11 @@
 #include <absl/container/btree_set.h>
 #include <absl/container/flat_hash_set.h>
 
+#include <atomic>
 #include <bit>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "kvdepot/key.h"
@@ -22,11 +24,13 @@ struct Space {
   Key id{};  // Covers all the rest, and the layout.
   Reach reach;
   uint64_t object_bytes = 0;
+  uint64_t coded_bytes = 0;  // What a coded object takes instead; 0 if there can be none.
   std::string tenant;
   Key name_space{};
   uint32_t shard = 0;
   uint32_t group = 0;
 
+  uint64_t StoredBytes(bool coded) const { return coded ? coded_bytes : object_bytes; }
   // Within which equal keys are one chunk to the eviction policy.
   uint64_t scope() const { return absl::HashOf(tenant, name_space); }
 };
@@ -36,10 +40,13 @@ struct Shelf;
 // The stored bytes of one chunk, transfer group and shard. They never change.
 class Object {
  public:
-  // What decides whether it may be written to a lower tier.
   struct Origin {
+    // These two decide whether it may be written to a lower tier.
     uint32_t epoch = 0;       // The cache's, when its store began.
     bool is_private = false;  // It came from this daemon's own disk.
+
+    bool coded = false;
+    bool draining = false;
   };
 
   Object(Shelf& shelf, const Key& key, const Key& parent, uint32_t position,
@@ -50,18 +57,27 @@ class Object {
         bytes_(std::move(bytes)),
         position_(position),
         epoch_(origin.epoch),
-        is_private_(origin.is_private) {}
+        is_private_(origin.is_private),
+        coded_(origin.coded),
+        draining_(origin.draining) {}
 
   const Shelf& shelf() const { return shelf_; }
   const Key& key() const { return key_; }
   const Key& parent() const { return parent_; }
   uint32_t position() const { return position_; }
   const memory::Allocation& bytes() const { return bytes_; }
+  bool coded() const { return coded_; }
+  uint64_t stored_bytes() const;
   uint32_t epoch() const { return epoch_; }
   bool is_private() const { return is_private_; }
 
+  // While it drains, its bytes are only in the cache of the GPU that stored it. That always ends.
+  bool draining() const { return draining_; }
+  void MarkDrained() const { draining_ = false; }
+
  private:
   friend class EvictionOrder;
+  friend class GpuCache;
   friend class Index;
   friend struct GoesFirst;
 
@@ -75,11 +91,14 @@ class Object {
   uint32_t children_ = 0;
   const uint32_t epoch_;
   const bool is_private_;
+  const bool coded_;
+  mutable std::atomic<bool> draining_;
+  mutable std::atomic<bool> had_gpu_copy_ = false;
   uint8_t offered_in_ = 0;  // The round; 0 for never.
   Kind kind_ = 0;
-  bool holds_parent_ = false;
-  bool spare_ = true;
-  bool held_ = false;  // By the operator.
+  bool holds_parent_ : 1 = false;
+  bool spare_ : 1 = true;
+  bool held_ : 1 = false;  // By the operator.
 };
 
 // Least recently used first.
@@ -117,13 +136,23 @@ struct Shelf {
     const auto found = objects.find(key);
     return found == objects.end() ? nullptr : found->get();
   }
+  // Finds keys[i], for a caller that goes through them in order: in a large index nearly all the
+  // time is spent waiting for memory.
+  Object* FindInOrder(std::span<const Key> keys, size_t i) const {
+    constexpr size_t kAhead = 16;
+    if (i + kAhead < keys.size()) objects.prefetch(keys[i + kAhead]);
+    return Find(keys[i]);
+  }
 
   const Space space;
   Tenant& tenant;
   absl::flat_hash_set<std::unique_ptr<Object>, ByKey, ByKey> objects;
-  size_t held_objects = 0;
+  uint64_t bytes = 0;  // As stored.
+  uint64_t held_bytes = 0;
   size_t users = 0;     // Writers and sweeps, which keep it even while it is empty.
   bool purged = false;  // Nobody finds it or adds to it any more.
 };
+
+inline uint64_t Object::stored_bytes() const { return shelf_.space.StoredBytes(coded_); }
 
 }  // namespace kvdepot::cache

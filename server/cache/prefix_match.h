@@ -17,7 +17,8 @@ inline uint32_t FirstNeeded(Reach reach, uint32_t chunks) {
 }
 
 // The longest prefix, of at most `chunks`, at which every group has all that it needs. Gaps before
-// a group's reach do not matter. Asks `has` about each group and chunk at most once.
+// a group's reach do not matter. Asks `has` about each group and chunk at most once; for a group
+// that needs all, in order.
 uint32_t LongestHit(std::span<const Reach> groups, uint32_t chunks,
                     absl::FunctionRef<bool(size_t group, uint32_t chunk)> has);
 

@@ -32,9 +32,9 @@ std::vector<Event> Sweep::Step() {
   const absl::MutexLock lock(&cache_.mutex_);
   for (size_t i = 0; i < kObjectsAtOnce && !keys.empty(); ++i, keys.pop_back()) {
     ++swept_objects_;
-    swept_bytes_ += shelf.space.object_bytes;
     Object* const object = shelf.Find(keys.back());
     if (object == nullptr) continue;
+    swept_bytes_ += object->stored_bytes();
     if (action_ == Action::kPurge) {
       cache_.index_.Discard(*object);
     } else if (action_ != Action::kList) {

@@ -52,41 +52,51 @@ void Writer::KeepEarlierChunks(const Shelf& shelf, uint32_t point) {
   }
 }
 
-std::vector<Writer::Reservation> Writer::Reserve(uint64_t max_bytes, Source has) {
+std::vector<Writer::Reservation> Writer::Reserve(uint64_t max_bytes, Predicate has,
+                                                 Predicate coded) {
   const absl::MutexLock lock(&cache_.mutex_);
   if (next_chunk_ == 0) Begin();
-  std::vector<std::pair<uint32_t, uint32_t>> lacking;
+  std::vector<Need> needs;
   uint64_t bytes = 0;
   for (; !done() && (bytes == 0 || bytes + chunk_bytes_ <= max_bytes); ++next_chunk_) {
     for (uint32_t space = 0; space < shelves_.size(); ++space) {
       if (!NeedsCopy(space, next_chunk_, has)) continue;
-      lacking.emplace_back(next_chunk_, space);
-      bytes += shelves_[space].space.object_bytes;
+      needs.push_back({next_chunk_, space, coded(space, next_chunk_)});
+      bytes += shelves_[space].space.StoredBytes(needs.back().coded);
     }
   }
+  return Allocate(needs);
+}
 
+std::vector<Writer::Reservation> Writer::ReserveAgain(std::span<const Need> needs) {
+  const absl::MutexLock lock(&cache_.mutex_);
+  return Allocate(needs);
+}
+
+std::vector<Writer::Reservation> Writer::Allocate(std::span<const Need> needs) {
+  const auto bytes_of = [this](const Need& need) {
+    return shelves_[need.space].space.StoredBytes(need.coded);
+  };
   // A tenant at its quota takes the room from itself, not from the others.
   size_t allowed = 0;
-  bytes = 0;
-  for (; allowed < lacking.size(); ++allowed) {
-    const Shelf& shelf = shelves_[lacking[allowed].second];
-    if (!cache_.MakeRoomInQuota(shelf.tenant, bytes + shelf.space.object_bytes)) break;
-    bytes += shelf.space.object_bytes;
+  uint64_t bytes = 0;
+  for (; allowed < needs.size(); ++allowed) {
+    if (!cache_.MakeRoomInQuota(shelves_[0].tenant, bytes + bytes_of(needs[allowed]))) break;
+    bytes += bytes_of(needs[allowed]);
   }
   // Room that is freed together joins up, and the batch then crosses the link in few copies.
   cache_.MakeRoomInPool(bytes);
   std::vector<Reservation> batch;
-  for (const auto& [chunk, space] : std::span(lacking).first(allowed)) {
-    std::optional<memory::Allocation> room =
-        cache_.Allocate(shelves_[space].space.object_bytes, node_);
+  for (const Need& need : needs.first(allowed)) {
+    std::optional<memory::Allocation> room = cache_.Allocate(bytes_of(need), node_);
     if (!room) break;
-    batch.push_back({chunk, space, *std::move(room)});
+    batch.push_back({need, *std::move(room)});
   }
-  tally_.shed += lacking.size() - batch.size();
+  tally_.shed += needs.size() - batch.size();
   return batch;
 }
 
-bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Source has) {
+bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Predicate has) {
   const Shelf& shelf = shelves_[space];
   if (UseIfPresent(shelf, chunk)) return false;
   if (!has(space, chunk)) {
@@ -108,27 +118,39 @@ bool Writer::UseIfPresent(const Shelf& shelf, uint32_t chunk) {
   return true;
 }
 
-void Writer::Publish(std::vector<Reservation> batch) {
+Pins Writer::Publish(std::vector<Reservation> batch) {
+  Pins draining(&cache_);
+  if (std::ranges::any_of(batch, &Reservation::draining)) draining.objects_.resize(batch.size());
   const absl::MutexLock lock(&cache_.mutex_);
-  const StoreTally before = tally_;
-  for (Reservation& reservation : batch) {
-    const uint32_t chunk = reservation.chunk;
-    Shelf& shelf = shelves_[reservation.space];
-    const uint64_t bytes = shelf.space.object_bytes;
+  const uint32_t stored_before = tally_.stored;
+  uint64_t taken = 0;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    Reservation& room = batch[i];
+    const uint32_t chunk = room.chunk;
+    Shelf& shelf = shelves_[room.space];
+    const uint64_t bytes = shelf.space.StoredBytes(room.coded);
     if (UseIfPresent(shelf, chunk)) continue;
     if (shelf.purged || !cache_.MakeRoomInQuota(shelf.tenant, bytes) || !cache_.MakeRoomInIndex()) {
       ++tally_.shed;
       continue;
     }
     const Key& parent = chunk == 0 ? chain_.parent : chain_.keys[chunk - 1];
-    auto object = std::make_unique<Object>(shelf, chain_.keys[chunk], parent,
-                                           chain_.position + chunk, std::move(reservation.bytes),
-                                           Object::Origin{epoch_, reservation.is_private});
-    Settle(cache_.index_.Insert(std::move(object), now_, kinds_[chunk]), chunk);
+    const Object::Origin origin{epoch_, room.is_private, room.coded, room.draining};
+    Object& object = cache_.index_.Insert(
+        std::make_unique<Object>(shelf, chain_.keys[chunk], parent, chain_.position + chunk,
+                                 std::move(room.bytes), origin),
+        now_, kinds_[chunk]);
+    if (room.draining) {
+      cache_.index_.Pin(object, now_);
+      draining.objects_[i] = &object;
+    }
+    Settle(object, chunk);
     ++tally_.stored;
-    tally_.stored_bytes += bytes;
+    tally_.stored_bytes += shelf.space.object_bytes;
+    taken += bytes;
   }
-  cache_.PassTime(tally_.stored - before.stored, tally_.stored_bytes - before.stored_bytes);
+  cache_.PassTime(tally_.stored - stored_before, taken);
+  return draining;
 }
 
 void Writer::Settle(Object& object, uint32_t chunk) {

@@ -21,7 +21,7 @@ struct StoreTally {
   uint32_t present = 0;
   uint32_t skipped = 0;
   uint32_t shed = 0;
-  uint64_t stored_bytes = 0;
+  uint64_t stored_bytes = 0;  // As the worker holds them.
 };
 
 // Adds one chain to the cache, a batch at a time: reserve, fill, publish.
@@ -32,14 +32,20 @@ struct StoreTally {
 // thread-safe.
 class Writer {
  public:
-  struct Reservation {
+  // What an object's memory is for.
+  struct Need {
     uint32_t chunk;
     uint32_t space;
-    memory::Allocation bytes;
-    bool is_private = false;  // See Object::Origin.
+    bool coded = false;
   };
-  // Whether the worker has this chunk's bytes for this space.
-  using Source = absl::FunctionRef<bool(size_t space, uint32_t chunk)>;
+  struct Reservation : Need {
+    memory::Allocation bytes;
+    // See Object.
+    bool is_private = false;
+    bool draining = false;
+  };
+  // Says something of this chunk in this space.
+  using Predicate = absl::FunctionRef<bool(size_t space, uint32_t chunk)>;
 
   // The cache must outlive the writer. The spaces are of one tenant. Memory on NUMA node `node` is
   // preferred.
@@ -53,18 +59,24 @@ class Writer {
   uint64_t remaining_bytes() const { return (chain_.keys.size() - next_chunk_) * chunk_bytes_; }
 
   // Reserves room for what the cache lacks of the next chunks: at least one chunk, and then as
-  // many as stay within `max_bytes`.
-  std::vector<Reservation> Reserve(uint64_t max_bytes, Source has);
+  // many as stay within `max_bytes`. The caller says which it `has`, and which will be `coded`.
+  std::vector<Reservation> Reserve(
+      uint64_t max_bytes, Predicate has, Predicate coded = [](size_t, uint32_t) { return false; });
+  // For objects whose reservations were dropped.
+  std::vector<Reservation> ReserveAgain(std::span<const Need> needs);
 
-  // Makes filled reservations visible. Dropping them instead frees their memory.
-  void Publish(std::vector<Reservation> batch);
+  // Makes filled reservations visible. Dropping them instead frees their memory. If any is
+  // draining, the result has an entry for each: its new object if that is draining, or else null.
+  Pins Publish(std::vector<Reservation> batch);
 
   const StoreTally& tally() const { return tally_; }
 
  private:
   void Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  std::vector<Reservation> Allocate(std::span<const Need> needs)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   // If it does not, counts why.
-  bool NeedsCopy(uint32_t space, uint32_t chunk, Source has)
+  bool NeedsCopy(uint32_t space, uint32_t chunk, Predicate has)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   bool UseIfPresent(const Shelf& shelf, uint32_t chunk)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);

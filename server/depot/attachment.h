@@ -19,7 +19,8 @@ namespace kvdepot::depot {
 
 // One worker's mapped memory.
 struct WorkerMemory {
-  transfer::Device* device = nullptr;  // Null if there are no regions.
+  transfer::Device* device = nullptr;    // Null if there are no regions.
+  cache::GpuCache* gpu_cache = nullptr;  // The device's, if it has one.
   std::vector<memory::Region> regions;
   memory::Region control_block;  // Empty if there is none.
 

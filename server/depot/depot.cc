@@ -60,7 +60,7 @@ Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool
       host_pool_(std::move(host_pool)),
       cache_(host_pool_->allocator(), options.budget().max_objects, options.eviction),
       ledger_(cache_, tiers_, options.host_pool_bytes),
-      devices_(options.transfer, *host_pool_),
+      devices_(options.transfer, *host_pool_, cache_),
       leases_(options.lease_time, FirstLeaseId()) {}
 
 absl::StatusOr<std::shared_ptr<const Attachment>> Depot::Attach(AttachRequest request) {
@@ -182,8 +182,8 @@ absl::Status Depot::Release(const Key& attachment, uint64_t lease, bool this_ran
 void Depot::Start(LoadRequest request, LoadCallback done) {
   const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
   if (!caller.ok()) return done(caller.status());
-  auto load = std::make_shared<Load>(*caller, std::move(request.transfer), cache_, counters_,
-                                     std::move(done));
+  auto load = std::make_shared<Load>(*caller, std::move(request.transfer), request.by_layer, cache_,
+                                     counters_, std::move(done));
   const absl::Status status = Admit(*load, (*caller)->holder, request.lease, request.keep_lease);
   if (!status.ok()) return load->Abort(status);
   StartWhenReady(std::move(load));
@@ -202,8 +202,8 @@ absl::Status Depot::Admit(Load& load, const cache::LeaseTable::Holder& holder, u
 void Depot::Start(StoreRequest request, StoreCallback done) {
   const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
   if (!caller.ok()) return done(caller.status());
-  auto store =
-      std::make_shared<Store>(*caller, std::move(request), cache_, counters_, std::move(done));
+  auto store = std::make_shared<Store>(*caller, std::move(request), options_.transfer.codec, cache_,
+                                       counters_, std::move(done));
   if (draining_) return store->Shed();
   const absl::Status status = store->Accept();
   if (absl::IsResourceExhausted(status)) return store->Shed();

@@ -25,7 +25,7 @@ class Depot {
     memory::HostPool::Report host_pool;
     cache::Cache::Report cache;
     std::vector<LowerTier::Report> tiers;
-    std::vector<transfer::DeviceInfo> gpus;
+    std::vector<Devices::Report> gpus;
     uint64_t instances = 0;
     uint64_t attachments = 0;
     uint64_t leases = 0;

@@ -51,30 +51,43 @@ absl::StatusOr<WorkerMemory> Devices::Import(std::span<const memory::Export> reg
       return InvalidArgument("{} and regions[0] are on different devices; attach each as a rank",
                              place);
     }
-    const absl::StatusOr<transfer::Device*> device = Open(memory::GpuOf(exported));
-    if (!device.ok()) return Within(place, device.status());
-    absl::StatusOr<memory::Region> region = (*device)->Import(exported);
+    const absl::StatusOr<const Opened*> opened = Open(memory::GpuOf(exported));
+    if (!opened.ok()) return Within(place, opened.status());
+    worker.device = (*opened)->device.get();
+    worker.gpu_cache = (*opened)->gpu_cache;
+    absl::StatusOr<memory::Region> region = worker.device->Import(exported);
     if (!region.ok()) return Within(place, region.status());
-    worker.device = *device;
     worker.regions.push_back(*std::move(region));
   }
   return worker;
 }
 
-std::vector<transfer::DeviceInfo> Devices::OpenGpus() const {
+std::vector<Devices::Report> Devices::OpenGpus() const {
+  std::vector<Report> reports;
   const absl::MutexLock lock(&gpus_mutex_);
-  return gpus_;
+  for (const Opened* gpu : gpus_) {
+    Report& report = reports.emplace_back(Report{gpu->device->info()});
+    if (gpu->gpu_cache != nullptr) report.cache = gpu->gpu_cache->GetReport();
+  }
+  return reports;
 }
 
-absl::StatusOr<transfer::Device*> Devices::Open(const std::string& uuid) {
-  if (const auto open = devices_.find(uuid); open != devices_.end()) return open->second.get();
-  if (uuid.empty()) return (devices_[uuid] = transfer::OpenHost(options_)).get();
-
-  KVD_ASSIGN_OR_RETURN(auto gpu, transfer::OpenGpu(uuid, options_, host_pool_));
-  spdlog::info("using {} with a GPU pool of {}", uuid, FormatBytes(gpu->info().pool_bytes));
+absl::StatusOr<const Devices::Opened*> Devices::Open(const std::string& uuid) {
+  if (const auto open = devices_.find(uuid); open != devices_.end()) return &open->second;
+  std::unique_ptr<transfer::Device> device;
+  if (uuid.empty()) {
+    device = transfer::OpenHost(options_);
+  } else {
+    KVD_ASSIGN_OR_RETURN(device, transfer::OpenGpu(uuid, options_, host_pool_));
+    spdlog::info("using {} with a GPU pool of {}", uuid,
+                 FormatBytes(device->info().pool_bytes + device->cache().size()));
+  }
+  Opened& opened = devices_[uuid];
+  if (!device->cache().empty()) opened.gpu_cache = &cache_.AddGpuCache(device->cache());
+  opened.device = std::move(device);
   const absl::MutexLock lock(&gpus_mutex_);
-  gpus_.push_back(gpu->info());
-  return (devices_[uuid] = std::move(gpu)).get();
+  if (!uuid.empty() || opened.gpu_cache != nullptr) gpus_.push_back(&opened);
+  return &opened;
 }
 
 }  // namespace kvdepot::depot

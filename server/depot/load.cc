@@ -3,16 +3,32 @@
 #include "common/status.h"
 
 namespace kvdepot::depot {
+namespace {
 
-Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, cache::Cache& cache,
-           Counters& counters, LoadCallback done)
+constexpr size_t kChunksFoundAtOnce = 32;
+// Thinner layers share a pass, which would otherwise take longer to start than to copy.
+constexpr uint64_t kSmallestPassBytes = kMiB;
+
+}  // namespace
+
+Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, bool by_layer,
+           cache::Cache& cache, Counters& counters, LoadCallback done)
     : Operation(transfer::Direction::kScatter, std::move(attachment), std::move(transfer),
                 counters),
       done_(std::move(done)),
+      by_layer_(by_layer),
       cache_(cache),
-      end_chunk_(static_cast<uint32_t>(keys().size())),
-      missing_(end_chunk_),
-      copied_(end_chunk_) {}
+      missing_(keys().size()),
+      copied_(keys().size()) {
+  for (const layout::TransferGroup& group : this->attachment().grouping.groups) {
+    layers_ = std::max(layers_, group.layers.back() + 1);
+    remaining_bytes_ += keys().size() * group.object_bytes();
+  }
+  layers_in_pass_ = layers_;
+  if (by_layer_ && remaining_bytes_ > kSmallestPassBytes) {
+    layers_in_pass_ = (kSmallestPassBytes * layers_ - 1) / remaining_bytes_ + 1;
+  }
+}
 
 void Load::Abort(const absl::Status& status) {
   share_.reset();
@@ -20,46 +36,51 @@ void Load::Abort(const absl::Status& status) {
   done_(status);
 }
 
-transfer::Piece Load::NextPiece(uint64_t max_bytes) {
-  Flight& flight = flights_.emplace_back(Flight{.chunks = TakeChunks(max_bytes)});
+transfer::Piece Load::NextPiece(uint64_t max_cost) {
+  transfer::Piece piece{.awaited = by_layer_};
+  Flight& flight = flights_.emplace_back(Flight{.chunks = {next_chunk_, next_chunk_}});
+  for (; next_chunk_ < keys().size(); flight.chunks.end = ++next_chunk_) {
+    if (next_chunk_ * plans().size() == sources_.size()) FindMore();
+    if (!HasMore() || !Add(next_chunk_, max_cost, piece, flight)) break;
+  }
+  if (next_chunk_ == keys().size()) {
+    next_chunk_ = 0;
+    first_layer_ += layers_in_pass_;
+    if (HasMore()) flight.finished_layers = first_layer_;
+  }
+  remaining_bytes_ -= flight.bytes;
+
   absl::Status status = Interruption();
   if (status.ok()) status = Claim(ChunksInFlight());
-  if (status.ok()) return Find(flight);
+  if (status.ok()) return piece;
   Stop(status);
-  flight.chunks.end = flight.chunks.first;
+  flight = {};
   return {};
 }
 
-ChunkRange Load::TakeChunks(uint64_t max_bytes) {
-  const uint32_t first = next_chunk_;
-  for (uint64_t bytes = 0; HasMore(); ++next_chunk_) {
-    const bool has_some = bytes > 0;
-    for (const layout::CopyPlan& plan : plans()) {
-      if (plan.Copies(next_chunk_)) bytes += plan.geometry->object_bytes();
-    }
-    if (has_some && bytes > max_bytes) break;
-  }
-  return {first, next_chunk_};
+std::span<Load::Source> Load::SourcesOf(uint32_t chunk) {
+  return std::span(sources_).subspan(chunk * plans().size(), plans().size());
 }
 
-transfer::Piece Load::Find(Flight& flight) {
-  const auto [first, end] = flight.chunks;
-  transfer::Piece piece(plans().size());
-  for (size_t group = 0; group < piece.size(); ++group) {
+void Load::FindMore() {
+  const uint32_t first = next_chunk_;
+  const auto some =
+      std::span(keys()).subspan(first, std::min(kChunksFoundAtOnce, keys().size() - first));
+  sources_.resize(sources_.size() + some.size() * plans().size());
+  for (size_t group = 0; group < plans().size(); ++group) {
     const layout::CopyPlan& plan = plans()[group];
-    const cache::Pins& objects = flight.objects.emplace_back(
-        cache_.Pin(attachment().spaces[group], std::span(keys()).subspan(first, end - first),
-                   [&](size_t i) { return plan.Copies(first + i); }));
-    for (uint32_t chunk = first; chunk < end; ++chunk) {
-      if (const cache::Object* object = objects[chunk - first]) {
-        piece[group].Add(plan, chunk, object->bytes());
-      } else if (plan.Copies(chunk)) {
-        Miss(chunk);
+    const cache::Pins& objects = pins_.emplace_back(cache_.Pin(
+        attachment().spaces[group], some, [&](size_t i) { return plan.Copies(first + i); }));
+    for (uint32_t chunk = first; chunk < first + some.size(); ++chunk) {
+      Source& source = SourcesOf(chunk)[group];
+      source.object = objects[chunk - first];
+      if (source.object == nullptr) {
+        if (plan.Copies(chunk)) Miss(chunk);
+      } else if (gpu_cache() != nullptr) {
+        source.gpu_copy = gpu_cache()->Find(*source.object, visit());
       }
     }
-    flight.bytes += piece[group].bytes();
   }
-  return piece;
 }
 
 void Load::Miss(uint32_t chunk) {
@@ -71,19 +92,63 @@ void Load::Miss(uint32_t chunk) {
   if (!FailsByChunk()) Stop(result_.failure);
 }
 
-void Load::PieceEnded(const absl::Status& status) {
-  const Flight flight = std::move(flights_.front());
+bool Load::Add(uint32_t chunk, uint64_t max_cost, transfer::Piece& piece, Flight& flight) {
+  const std::span<Source> sources = SourcesOf(chunk);
+  uint64_t cost = piece.cost;
+  for (size_t group = 0; group < sources.size(); ++group) {
+    if (sources[group].object == nullptr) continue;
+    if (!sources[group].gpu_copy && sources[group].object->draining()) return false;
+    cost += FormOf(group, sources[group]).cost();
+  }
+  if (piece.cost > 0 && cost > max_cost) return false;
+
+  for (size_t group = 0; group < sources.size(); ++group) {
+    const Source& source = sources[group];
+    if (source.object == nullptr) continue;
+    transfer::Form form = FormOf(group, source);
+    if (form.layers == 0) continue;
+    std::byte* gpu_copy = source.gpu_copy.get();
+    if (gpu_copy == nullptr && gpu_cache() != nullptr && !by_layer_) {
+      if (auto room = gpu_cache()->Reserve(source.object->stored_bytes(), visit())) {
+        form.route = transfer::Route::kPromotion;
+        gpu_copy = room.get();
+        flight.promotions.push_back({source.object, std::move(room)});
+      }
+    }
+    piece.Add(form, {&source.object->bytes(), gpu_copy}, plans()[group].SlotsOf(chunk));
+    flight.bytes += form.layers * form.geometry->layer_bytes;
+  }
+  return true;
+}
+
+transfer::Form Load::FormOf(size_t group, const Source& source) const {
+  const std::vector<uint32_t>& layers = attachment().grouping.groups[group].layers;
+  const auto first = std::ranges::lower_bound(layers, first_layer_);
+  const auto end = std::ranges::lower_bound(layers, first_layer_ + layers_in_pass_);
+  return transfer::Form::Paged(
+      source.gpu_copy ? transfer::Route::kGpuCache : transfer::Route::kHostPool,
+      *plans()[group].geometry, source.object->coded(), first - layers.begin(), end - first);
+}
+
+void Load::PieceEnded(const transfer::Piece& /*piece*/, const absl::Status& status) {
+  Flight flight = std::move(flights_.front());
   flights_.pop_front();
   Narrow(ChunksInFlight());
   if (!status.ok()) {
     Stop(status);
     return;
   }
+  if (flight.finished_layers > 0 && result_.failure.ok()) MarkLayersLoaded(flight.finished_layers);
+  for (auto& [object, copy] : flight.promotions) {
+    gpu_cache()->Insert(*object, std::move(copy), visit());
+  }
   std::fill(copied_.begin() + flight.chunks.first, copied_.begin() + flight.chunks.end, true);
   result_.bytes += flight.bytes;
 }
 
 void Load::Finish() {
+  sources_.clear();
+  pins_.clear();
   share_.reset();
   CountBytes(result_.bytes);
   if (result_.failure.ok()) {
@@ -100,17 +165,22 @@ void Load::Finish() {
 }
 
 bool Load::FailsByChunk() const {
-  return attachment().spaces.size() == 1 && !attachment().spaces.front().reach;
+  return !by_layer_ && attachment().spaces.size() == 1 && !attachment().spaces.front().reach;
 }
 
 ChunkRange Load::ChunksInFlight() const {
-  if (flights_.empty()) return {};
-  return {flights_.front().chunks.first, flights_.back().chunks.end};
+  ChunkRange all;
+  for (const Flight& flight : flights_) {
+    if (flight.chunks.empty()) continue;
+    all = {all.empty() ? flight.chunks.first : std::min(all.first, flight.chunks.first),
+           std::max(all.end, flight.chunks.end)};
+  }
+  return all;
 }
 
 void Load::Stop(const absl::Status& cause) {
   result_.failure.Update(cause);
-  end_chunk_ = 0;
+  first_layer_ = layers_;
 }
 
 }  // namespace kvdepot::depot

@@ -7,12 +7,13 @@
 
 namespace kvdepot::depot {
 
-// Copies cached objects into a worker's pages. Objects are found and pinned piece by piece, while
-// earlier pieces are being copied.
+// Copies cached objects into a worker's pages, in passes over the chunks: one pass with all layers,
+// or one for each layer. Objects are found and pinned a few at a time, while earlier ones are being
+// copied.
 class Load final : public Operation {
  public:
-  Load(std::shared_ptr<Attachment> attachment, Transfer transfer, cache::Cache& cache,
-       Counters& counters, LoadCallback done);
+  Load(std::shared_ptr<Attachment> attachment, Transfer transfer, bool by_layer,
+       cache::Cache& cache, Counters& counters, LoadCallback done);
 
   // Keeps a lease's objects until the load ends, however long it stalls and whatever the lease
   // does.
@@ -20,21 +21,33 @@ class Load final : public Operation {
 
   void Abort(const absl::Status& status) override;
 
-  bool HasMore() const override { return next_chunk_ < end_chunk_; }
-  transfer::Piece NextPiece(uint64_t max_bytes) override;
-  void PieceEnded(const absl::Status& status) override;
+  uint64_t remaining_bytes() const override { return remaining_bytes_; }
+  bool HasMore() const override { return first_layer_ < layers_; }
+  transfer::Piece NextPiece(uint64_t max_cost) override;
+  void PieceEnded(const transfer::Piece& piece, const absl::Status& status) override;
   void Finish() override;
 
  private:
+  // Where one chunk of one group comes from.
+  struct Source {
+    const cache::Object* object = nullptr;  // Null if it is not needed, or missing.
+    cache::GpuCache::Copy gpu_copy;
+  };
   struct Flight {
     ChunkRange chunks;
-    std::vector<cache::Pins> objects;  // For each group and chunk.
     uint64_t bytes = 0;
+    uint32_t finished_layers = 0;  // Once it has ended; 0 unless it ends a pass before the last.
+    std::vector<Source> promotions;
   };
 
-  ChunkRange TakeChunks(uint64_t max_bytes);
-  transfer::Piece Find(Flight& flight);
+  std::span<Source> SourcesOf(uint32_t chunk);
+  void FindMore();
   void Miss(uint32_t chunk);
+  // Returns false if the chunk has to wait for another piece.
+  bool Add(uint32_t chunk, uint64_t max_cost, transfer::Piece& piece, Flight& flight);
+  // In this pass.
+  transfer::Form FormOf(size_t group, const Source& source) const;
+
   // Whether a failure of one chunk leaves the others of use to the engine.
   bool FailsByChunk() const;
   ChunkRange ChunksInFlight() const;
@@ -42,11 +55,19 @@ class Load final : public Operation {
   void Stop(const absl::Status& cause);
 
   const LoadCallback done_;
+  const bool by_layer_;
   cache::Cache& cache_;
   cache::LeaseTable::Share share_;
+  std::vector<cache::Pins> pins_;
+  std::vector<Source> sources_;  // For each chunk so far, and each group.
 
+  // Layers are numbered as in the layout.
+  uint32_t layers_ = 0;
+  uint32_t layers_in_pass_ = 0;
+  uint32_t first_layer_ = 0;
   uint32_t next_chunk_ = 0;
-  uint32_t end_chunk_;
+  uint64_t remaining_bytes_ = 0;
+
   std::deque<Flight> flights_;
   std::vector<bool> missing_;
   std::vector<bool> copied_;

@@ -96,6 +96,7 @@ void Operation::Start() {
     return;
   }
   start_ = cache::Clock::now();
+  if (gpu_cache() != nullptr) visit_ = gpu_cache()->NewVisit();
   transfer::Device& device = *attachment_->memory.device;
   (is_load() ? device.loads() : device.stores()).Submit(shared_from_this());
 }
@@ -141,6 +142,10 @@ absl::Status Operation::Claim(ChunkRange chunks) {
 
 void Operation::Narrow(ChunkRange chunks) {
   if (entry_ != nullptr) entry_->Narrow(control_.serial, chunks);
+}
+
+void Operation::MarkLayersLoaded(uint32_t layers) {
+  if (entry_ != nullptr) entry_->MarkLayersLoaded(control_.serial, layers);
 }
 
 void Operation::CountBytes(uint64_t bytes) {

@@ -41,14 +41,17 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   void MarkSucceeded(const ControlEntry::Receipt& receipt);
   void MarkFailed(const absl::Status& cause);
 
-  // Both do nothing without a control entry.
+  // These do nothing without a control entry.
   absl::Status Claim(ChunkRange chunks);
   void Narrow(ChunkRange chunks);
+  void MarkLayersLoaded(uint32_t layers);
 
   const Attachment& attachment() const { return *attachment_; }
   const std::vector<Key>& keys() const { return transfer_.keys; }
   const std::vector<layout::CopyPlan>& plans() const { return plans_; }
   Counters& counters() { return counters_; }
+  cache::GpuCache* gpu_cache() const { return attachment_->memory.gpu_cache; }
+  cache::GpuCache::Visit visit() const { return visit_; }
 
  private:
   absl::Status FindControlEntry(const Control& control);
@@ -67,6 +70,7 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   Control control_;
   bool accepted_ = false;
   cache::Clock::time_point start_;
+  cache::GpuCache::Visit visit_ = 0;
   std::vector<layout::CopyPlan> plans_;  // One for each transfer group.
 };
 

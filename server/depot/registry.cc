@@ -68,6 +68,7 @@ std::vector<cache::Space> SpacesOf(const Attachment& attachment) {
     spaces.push_back({.id = hasher.Add(number).Add(shard).Finish(),
                       .reach = group.reach,
                       .object_bytes = group.object_bytes(),
+                      .coded_bytes = group.coded_bytes(),
                       .tenant = account.tenant,
                       .name_space = account.id,
                       .shard = shard,

@@ -64,6 +64,7 @@ struct LoadRequest {
   Transfer transfer;
   uint64_t lease = 0;
   bool keep_lease = false;
+  bool by_layer = false;
 };
 
 struct LoadResult {

@@ -1,12 +1,15 @@
 #include "server/depot/store.h"
 
+#include "server/depot/drain.h"
+
 namespace kvdepot::depot {
 
-Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, cache::Cache& cache,
-             Counters& counters, StoreCallback done)
+Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, transfer::Codec codec,
+             cache::Cache& cache, Counters& counters, StoreCallback done)
     : Operation(transfer::Direction::kGather, std::move(attachment), std::move(request.transfer),
                 counters),
-      done_(std::move(done)) {
+      done_(std::move(done)),
+      encodes_(codec == transfer::Codec::kLossless) {
   const transfer::Device* const device = this->attachment().memory.device;
   writer_.emplace(cache, this->attachment().spaces,
                   cache::Chain{keys(), request.position, request.parent, request.ends_request},
@@ -26,30 +29,76 @@ void Store::Abort(const absl::Status& status) {
   done_(status);
 }
 
-transfer::Piece Store::NextPiece(uint64_t max_bytes) {
-  std::vector<cache::Writer::Reservation>& batch = flights_.emplace_back();
+transfer::Piece Store::NextPiece(uint64_t max_cost) {
+  Flight& flight = flights_.emplace_back();
   failure_ = Interruption();
-  if (!failure_.ok()) return {};
 
   // The last piece is small, since nothing is copied while it is being published.
   constexpr uint64_t kLastPieceBytes = 4 * kMiB;
-  max_bytes = std::min(max_bytes,
-                       std::max(writer_->remaining_bytes(), 2 * kLastPieceBytes) - kLastPieceBytes);
-  batch = writer_->Reserve(
-      max_bytes, [this](size_t group, uint32_t chunk) { return plans()[group].Copies(chunk); });
-  transfer::Piece piece(plans().size());
-  for (const cache::Writer::Reservation& room : batch) {
-    piece[room.space].Add(plans()[room.space], room.chunk, room.bytes);
+  max_cost = std::min(max_cost, std::max(remaining_bytes(), 2 * kLastPieceBytes) - kLastPieceBytes);
+  transfer::Piece piece;
+  while (HasMore() && piece.cost <= max_cost / 2) {
+    for (cache::Writer::Reservation& room : Reserve(max_cost - piece.cost)) {
+      Target& target = flight.emplace_back(Target{std::move(room)});
+      const layout::CopyPlan& plan = plans()[target.room.space];
+      auto form = transfer::Form::Paged(transfer::Route::kHostPool, *plan.geometry,
+                                        target.room.coded, 0, plan.geometry->layers());
+      if (gpu_cache() != nullptr) {
+        target.gpu_copy = gpu_cache()->Reserve(form.layers * form.layer_bytes, visit());
+        if (target.gpu_copy) form.route = transfer::Route::kGpuCache;
+      }
+      target.index = piece.Add(form, {&target.room.bytes, target.gpu_copy.get()},
+                               plan.SlotsOf(target.room.chunk));
+    }
   }
   return piece;
 }
 
-void Store::PieceEnded(const absl::Status& status) {
+std::vector<cache::Writer::Reservation> Store::Reserve(uint64_t max_bytes) {
+  if (retries_.empty()) {
+    return writer_->Reserve(
+        max_bytes, [this](size_t group, uint32_t chunk) { return plans()[group].Copies(chunk); },
+        [this](size_t group, uint32_t) { return encodes_ && plans()[group].geometry->can_encode; });
+  }
+  std::vector<cache::Writer::Need> needs;
+  for (uint64_t bytes = 0; !retries_.empty(); retries_.pop_front()) {
+    bytes += attachment().spaces[retries_.front().space].object_bytes;
+    if (bytes > max_bytes && !needs.empty()) break;
+    needs.push_back(retries_.front());
+  }
+  return writer_->ReserveAgain(needs);
+}
+
+void Store::PieceEnded(const transfer::Piece& piece, const absl::Status& status) {
   failure_.Update(status);
   // A worker that has given up may already have overwritten what was just read.
   failure_.Update(Interruption());
-  if (failure_.ok()) writer_->Publish(std::move(flights_.front()));
+  if (failure_.ok()) Publish(piece, flights_.front());
   flights_.pop_front();
+}
+
+void Store::Publish(const transfer::Piece& piece, Flight& flight) {
+  std::vector<cache::Writer::Reservation> filled;
+  std::vector<cache::GpuCache::Copy> gpu_copies;
+  for (auto& [room, gpu_copy, index] : flight) {
+    if (piece[index].overflowed != 0) {
+      retries_.push_back({room.chunk, room.space, /*coded=*/false});
+      continue;
+    }
+    room.draining = gpu_copy != nullptr;
+    filled.push_back(std::move(room));
+    gpu_copies.push_back(std::move(gpu_copy));
+  }
+  // When most is copied twice, the rest is not worth trying.
+  if (2 * filled.size() < flight.size()) encodes_ = false;
+
+  cache::Pins draining = writer_->Publish(std::move(filled));
+  if (draining.size() == 0) return;
+  for (size_t i = 0; i < draining.size(); ++i) {
+    if (draining[i] != nullptr) gpu_cache()->Insert(*draining[i], gpu_copies[i], visit());
+  }
+  attachment().memory.device->drains().Submit(
+      std::make_shared<Drain>(owner(), std::move(draining), std::move(gpu_copies)));
 }
 
 void Store::Finish() {

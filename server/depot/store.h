@@ -9,10 +9,13 @@ namespace kvdepot::depot {
 
 // Copies a worker's pages into new objects. Room is reserved piece by piece, so a store that is
 // waiting, for its ordering point or for its turn, holds none.
+//
+// An object that turns out not to compress is copied again, plain. One for which the GPU cache has
+// room is copied only there, and drains to the host pool once it has been published.
 class Store final : public Operation {
  public:
-  Store(std::shared_ptr<Attachment> attachment, StoreRequest request, cache::Cache& cache,
-        Counters& counters, StoreCallback done);
+  Store(std::shared_ptr<Attachment> attachment, StoreRequest request, transfer::Codec codec,
+        cache::Cache& cache, Counters& counters, StoreCallback done);
 
   ~Store() override { counters().pending_stores.Remove(number_); }
 
@@ -21,17 +24,30 @@ class Store final : public Operation {
 
   void Abort(const absl::Status& status) override;
 
-  bool HasMore() const override { return failure_.ok() && !writer_->done(); }
-  transfer::Piece NextPiece(uint64_t max_bytes) override;
-  void PieceEnded(const absl::Status& status) override;
+  uint64_t remaining_bytes() const override { return writer_->remaining_bytes(); }
+  bool HasMore() const override { return failure_.ok() && (!writer_->done() || !retries_.empty()); }
+  transfer::Piece NextPiece(uint64_t max_cost) override;
+  void PieceEnded(const transfer::Piece& piece, const absl::Status& status) override;
   void Finish() override;
 
  private:
+  struct Target {
+    cache::Writer::Reservation room;
+    cache::GpuCache::Copy gpu_copy;
+    transfer::Piece::Index index{};
+  };
+  using Flight = std::deque<Target>;  // A piece points into it.
+
+  std::vector<cache::Writer::Reservation> Reserve(uint64_t max_bytes);
+  void Publish(const transfer::Piece& piece, Flight& flight);
+
   const StoreCallback done_;
   const uint64_t number_ = counters().pending_stores.Add();
   // Made at once, so that a purge also stops a store that is still waiting.
   std::optional<cache::Writer> writer_;
-  std::deque<std::vector<cache::Writer::Reservation>> flights_;
+  bool encodes_;
+  std::deque<cache::Writer::Need> retries_;
+  std::deque<Flight> flights_;
   absl::Status failure_;
 };
 

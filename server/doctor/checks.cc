@@ -137,7 +137,7 @@ std::vector<Finding> Examine(const config::Settings& settings) {
 uint64_t GpuBytesToLeave(const config::Settings& settings) {
   // The GPU's page tables take 8 bytes for each 4 KiB that is pinned.
   return memory::kContextBytes + settings.depot.transfer.gpu_pool_bytes +
-         settings.depot.host_pool_bytes / 512;
+         settings.depot.transfer.gpu_cache_bytes + settings.depot.host_pool_bytes / 512;
 }
 
 }  // namespace kvdepot::doctor

@@ -95,6 +95,30 @@ uint64_t MeanSpanBytes(const Geometry& geometry) {
   return geometry.object_bytes() / std::max<uint64_t>(spans_per_row * geometry.rows_per_object, 1);
 }
 
+std::optional<Geometry::Lattice> LatticeOf(const Geometry& geometry) {
+  const kernels::Strip& first = geometry.strips.front();
+  if (geometry.strips.size() == 1 && first.runs == 1) return std::nullopt;
+  Geometry::Lattice lattice{first.paged_strides.run, first.packed_strides.run};
+  if (first.runs == 1) {
+    lattice = {geometry.strips[1].paged - first.paged,
+               geometry.strips[1].packed_offset - first.packed_offset};
+  }
+  const auto steps = [](const kernels::Strip& strip) {
+    return std::tie(strip.paged_strides, strip.packed_strides, strip.runs, strip.run_bytes);
+  };
+  int64_t runs = 0;
+  for (const kernels::Strip& strip : geometry.strips) {
+    if (steps(strip) != steps(first) || strip.paged - first.paged != runs * lattice.paged_pitch ||
+        strip.packed_offset != runs * lattice.packed_pitch) {
+      return std::nullopt;
+    }
+    runs += strip.runs;
+  }
+  if (std::min(lattice.paged_pitch, lattice.packed_pitch) < first.run_bytes) return std::nullopt;
+  lattice.runs_per_layer = static_cast<uint32_t>(runs / geometry.layers());
+  return lattice;
+}
+
 }  // namespace
 
 absl::StatusOr<Geometry> MakeGeometry(std::span<const LayerShape> layers,
@@ -126,6 +150,11 @@ absl::StatusOr<Geometry> MakeGeometry(std::span<const LayerShape> layers,
     geometry.layer_starts.push_back(geometry.strips.size());
   }
   geometry.span_bytes = MeanSpanBytes(geometry);
+  geometry.lattice = LatticeOf(geometry);
+  if (shape.is_bfloat16 && kernels::FrameFormat::Fits(geometry.layer_bytes)) {
+    geometry.frame.emplace(geometry.layer_bytes);
+    geometry.can_encode = kernels::IsWholeGroups(geometry.strips);
+  }
   return geometry;
 }
 

@@ -8,10 +8,11 @@
 
 #include <absl/status/statusor.h>
 
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "kernels/paged_copy.h"
+#include "kernels/coded_copy.h"
 #include "server/layout/layer_shape.h"
 
 namespace kvdepot::layout {
@@ -33,8 +34,40 @@ struct Geometry {
   // The mean length of a contiguous copy when no two rows are neighbours.
   uint64_t span_bytes = 0;
 
+  // Set if each row is runs of one length that are evenly spaced on both sides, through all layers.
+  struct Lattice {
+    int64_t paged_pitch;
+    int64_t packed_pitch;
+    uint32_t runs_per_layer;
+  };
+  std::optional<Lattice> lattice;
+
+  // Set if objects may be coded. Any geometry can then load them, but not every one can store them.
+  std::optional<kernels::FrameFormat> frame;
+  bool can_encode = false;
+
   size_t layers() const { return layer_starts.size() - 1; }
   uint64_t object_bytes() const { return layers() * layer_bytes; }
+  uint64_t StoredLayerBytes(bool coded) const {
+    return coded && frame ? frame->bytes() : layer_bytes;
+  }
+
+  std::span<const kernels::Strip> StripsOf(size_t first_layer, size_t count) const {
+    const size_t first = layer_starts[first_layer];
+    return std::span(strips).subspan(first, layer_starts[first_layer + count] - first);
+  }
+
+  // The same copy of some layers, but with a coded packed side. Requires a frame.
+  kernels::CodedCopy Coded(const kernels::PagedCopy& plain, size_t first_layer, size_t count,
+                           uint8_t* overflowed) const {
+    return {plain.strips,
+            static_cast<uint32_t>(first_layer),
+            static_cast<uint32_t>(count),
+            plain.rows,
+            plain.packed,
+            kernels::FrameFormat(layer_bytes),
+            overflowed};
+  }
 
   // Rows for `objects` objects that lie `stride` bytes apart.
   kernels::Rows RowsOf(const int64_t* slots, size_t objects, uint64_t stride) const {

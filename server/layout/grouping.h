@@ -37,6 +37,10 @@ struct TransferGroup {
   std::optional<Geometry> by_slot;  // Unset if blocks cannot be cut by token.
 
   uint64_t object_bytes() const { return by_page.object_bytes(); }
+  // 0 if its objects are never coded.
+  uint64_t coded_bytes() const {
+    return by_page.frame ? layers.size() * by_page.frame->bytes() : 0;
+  }
 };
 
 struct Grouping {

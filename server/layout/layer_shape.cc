@@ -131,7 +131,9 @@ std::string OrderOf(const Tensor& tensor) {
 
 absl::StatusOr<LayerShape> ShapeOf(const Layer& layer, std::optional<uint32_t> tokens_per_block) {
   KVD_RETURN_IF_ERROR(CheckFields(layer));
-  LayerShape shape{.element_bytes = layer.dtype.bytes, .pages_per_block = layer.pages_per_block};
+  LayerShape shape{.element_bytes = layer.dtype.bytes,
+                   .is_bfloat16 = layer.dtype.name == "bfloat16" && layer.dtype.bytes == 2,
+                   .pages_per_block = layer.pages_per_block};
   KVD_RETURN_IF_ERROR(MeasureBlock(layer, tokens_per_block, shape));
 
   for (const Tensor& tensor : layer.tensors) {

@@ -17,6 +17,7 @@ struct LayerShape {
   // page axis, and no other axis of size 1.
   std::vector<Tensor> tensors;
   uint32_t element_bytes = 0;
+  bool is_bfloat16 = false;
 
   uint64_t pages = 0;
   uint32_t pages_per_block = 1;

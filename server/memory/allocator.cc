@@ -28,7 +28,7 @@ void Allocator::AddSegment(Extent segment, int node) {
 }
 
 std::optional<Allocation> Allocator::Allocate(size_t bytes, int node) {
-  size_t lacking = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  size_t lacking = Aligned(bytes);
   Allocation allocation(this);
   const absl::MutexLock lock(&mutex_);
   const size_t free_bytes = capacity_ - used_bytes_;

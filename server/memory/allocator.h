@@ -23,6 +23,11 @@ class Allocation {
   Allocation& operator=(Allocation&& other) noexcept;
   ~Allocation();
 
+  // Null if it is in several extents.
+  std::byte* contiguous_start() const {
+    return extents_.size() == 1 ? extents_[0].data() : nullptr;
+  }
+
   // Calls visit(extent) for the parts of bytes [offset, offset + bytes), in order.
   template <typename Visitor>
   void ForEachExtent(size_t offset, size_t bytes, Visitor visit) const {
@@ -53,6 +58,7 @@ class Allocation {
 class Allocator {
  public:
   static constexpr size_t kAlignment = 256;
+  static size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
   // Adds memory on a NUMA node. An extent spans two segments only if they touch.
   void AddSegment(Extent segment, int node);

@@ -76,7 +76,11 @@ absl::StatusOr<std::vector<Key>> ParseKeys(const std::string& bytes, const char*
 }
 
 absl::StatusOr<depot::LoadRequest> Parse(const v1::LoadRequest& message, CancelFlag cancelled) {
-  depot::LoadRequest request{.lease = message.lease(), .keep_lease = message.keep_lease()};
+  depot::LoadRequest request{
+      .lease = message.lease(), .keep_lease = message.keep_lease(), .by_layer = message.by_layer()};
+  if (request.by_layer && !message.transfer().has_control()) {
+    return InvalidArgument("by_layer counts layers in a control entry; set transfer.control");
+  }
   KVD_ASSIGN_OR_RETURN(request.transfer, Parse(message.transfer(), std::move(cancelled)));
   return request;
 }

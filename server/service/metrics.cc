@@ -65,9 +65,16 @@ void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
   const v1::Holdings& now = status.holdings();
   page.Gauge("host_pool_ready_bytes", "The part of the host pool that can be used so far.")
       .Sample(pool.ready_bytes());
-  page.Gauge("gpu_pool_bytes", "The daemon's own pool on a GPU in use.");
-  for (const v1::GpuStatus& gpu : status.gpus())
-    page.Sample(gpu.pool_bytes(), {{"gpu", gpu.uuid()}});
+  const auto sample_gpus = [&](uint64_t (v1::GpuStatus::*field)() const) {
+    for (const v1::GpuStatus& gpu : status.gpus())
+      page.Sample((gpu.*field)(), {{"gpu", gpu.uuid()}});
+  };
+  page.Gauge("gpu_pool_bytes", "The daemon's staging memory on a GPU in use.");
+  sample_gpus(&v1::GpuStatus::pool_bytes);
+  page.Gauge("gpu_cache_used_bytes", "The part of a GPU's cache that holds objects.");
+  sample_gpus(&v1::GpuStatus::cache_used_bytes);
+  page.Counter("gpu_cache_read_bytes_total", "What loads have taken from a GPU's cache.");
+  sample_gpus(&v1::GpuStatus::cache_read_bytes);
   page.Gauge("objects", "Objects in the host pool.").Sample(now.objects());
   page.Gauge("leases", "Unexpired leases.").Sample(now.leases());
   page.Gauge("pending_transfers", "Loads and stores that have not ended.")

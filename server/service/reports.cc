@@ -32,11 +32,14 @@ void FillPools(const depot::Depot::Report& report, v1::GetStatusResponse& status
   pool.set_used_bytes(report.host_pool.used_bytes);
   pool.set_error(MessageOf(report.host_pool.error));
 
-  for (const transfer::DeviceInfo& info : report.gpus) {
+  for (const auto& [info, cache] : report.gpus) {
     v1::GpuStatus& gpu = *status.add_gpus();
     gpu.set_uuid(info.uuid);
     gpu.set_name(info.name);
     gpu.set_pool_bytes(info.pool_bytes);
+    gpu.set_cache_bytes(cache.capacity_bytes);
+    gpu.set_cache_used_bytes(cache.used_bytes);
+    gpu.set_cache_read_bytes(cache.read_bytes);
   }
 }
 

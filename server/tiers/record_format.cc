@@ -12,16 +12,19 @@
 namespace kvdepot::tiers {
 
 RecordHeader RecordHeader::Of(const Record& record) {
-  return {.generation = record.generation,
+  const bool coded = record.decoded_bytes > 0;
+  return {.codec = coded ? uint16_t{1} : uint16_t{0},
+          .generation = record.generation,
           .scope = record.scope,
           .space = record.space,
           .key = record.key,
-          .object_bytes = record.bytes,
+          .object_bytes = coded ? record.decoded_bytes : record.bytes,
           .stored_bytes = record.bytes};
 }
 
 bool RecordHeader::IsKnown() const {
-  return *this == Of({scope, generation, space, key, object_bytes});
+  return *this ==
+         Of({scope, generation, space, key, stored_bytes, nullptr, codec == 0 ? 0 : object_bytes});
 }
 
 Key RecordHeader::Id() const {

@@ -36,7 +36,7 @@ struct RecordHeader {
 
   std::array<char, 4> magic = {'K', 'V', 'D', 'R'};
   uint16_t version = 1;
-  uint16_t codec = 0;  // The object's bytes as they are.
+  uint16_t codec = 0;  // 0 for the object's bytes as they are, and 1 for frames of bfloat16.
   Generation generation = 0;
   Scope scope;
   Key space{};

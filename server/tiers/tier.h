@@ -37,8 +37,9 @@ struct Record {
   Generation generation = 0;
   Key space{};
   Key key{};
-  uint64_t bytes = 0;                          // Above 0.
+  uint64_t bytes = 0;                          // As stored; above 0.
   const memory::Allocation* memory = nullptr;  // Holds at least `bytes`. Contains needs none.
+  uint64_t decoded_bytes = 0;                  // The object's own size if it is coded, or else 0.
 };
 
 enum class WriteMode {

@@ -17,12 +17,14 @@ class CopyBatch {
   // Joins the copy to the one before if it continues that on both sides.
   void Add(std::byte* gpu, memory::Extent host);
 
+  size_t size() const { return bytes_.size(); }
+
   // Enqueues the copies, in no order among themselves, and empties the batch.
   absl::Status Submit(cudaStream_t stream);
 
  private:
-  const Direction direction_;
-  const bool one_allocation_;
+  Direction direction_;
+  bool one_allocation_;
   // Side by side, as CUDA takes them.
   std::vector<void*> gpu_;
   std::vector<void*> host_;

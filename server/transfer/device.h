@@ -28,13 +28,33 @@ struct DeviceInfo {
 // Where a worker's memory is, and the queues that copy to and from it.
 class Device {
  public:
-  Device(DeviceInfo info, std::unique_ptr<Copier> loads, std::unique_ptr<Copier> stores)
-      : info_(std::move(info)), loads_(std::move(loads)), stores_(std::move(stores)) {}
+  struct Parts {
+    DeviceInfo info;
+    std::shared_ptr<void> resources;  // What the rest refers to.
+    memory::Extent cache;             // The GPU cache's memory; empty if there is none.
+    std::unique_ptr<Copier> loads;
+    std::unique_ptr<Copier> stores;
+    std::unique_ptr<Copier> drains;  // Only with a cache.
+  };
+
+  // What crosses the link to the host yields to loads, for which requests are waiting.
+  explicit Device(Parts parts)
+      : info_(std::move(parts.info)),
+        resources_(std::move(parts.resources)),
+        cache_(parts.cache),
+        loads_(std::move(parts.loads), Order::kShortestFirst),
+        drains_(cache_.empty()
+                    ? nullptr
+                    : std::make_unique<Queue>(std::move(parts.drains), Order::kArrival, &loads_)),
+        stores_(std::move(parts.stores), Order::kArrival, cache_.empty() ? &loads_ : nullptr) {}
   virtual ~Device() = default;
 
   const DeviceInfo& info() const { return info_; }
+  memory::Extent cache() const { return cache_; }
   Queue& loads() { return loads_; }
   Queue& stores() { return stores_; }
+  // Requires a cache.
+  Queue& drains() { return *drains_; }
 
   // Requires memory of this device, and one caller at a time. May be slow.
   virtual absl::StatusOr<memory::Region> Import(const memory::Export& exported) = 0;
@@ -44,10 +64,14 @@ class Device {
 
  private:
   const DeviceInfo info_;
+  const std::shared_ptr<void> resources_;
+  const memory::Extent cache_;
   Queue loads_;
+  const std::unique_ptr<Queue> drains_;
   Queue stores_;
 };
 
+// With Path::kStaged it has a stand-in for a GPU cache, so that one can be tested anywhere.
 std::unique_ptr<Device> OpenHost(const Options& options);
 
 // Creates a context on the GPU, takes its GPU pool, and pins the host pool. Slow.

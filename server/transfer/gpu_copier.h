@@ -1,3 +1,5 @@
+// Only built with the CUDA Toolkit.
+
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -7,12 +9,20 @@
 
 #include "server/transfer/copier.h"
 #include "server/transfer/options.h"
+#include "server/transfer/worker_probe.h"
 
 namespace kvdepot::transfer {
 
-// A copier with its own streams on the calling thread's GPU, which is `ordinal`. It stages through
-// `staging`, its share of the GPU pool. Only built with the CUDA Toolkit.
-absl::StatusOr<std::unique_ptr<Copier>> MakeGpuCopier(int ordinal, Direction direction, Path path,
-                                                      std::span<std::byte> staging);
+struct GpuCopierOptions {
+  int ordinal = 0;  // The calling thread's GPU.
+  Direction direction = Direction::kScatter;
+  Path path = Path::kAuto;
+  // Both must outlive the copier. One that only drains needs no staging.
+  WorkerProbe* probe = nullptr;
+  std::span<std::byte> staging;
+};
+
+// A copier with streams of its own.
+absl::StatusOr<std::unique_ptr<Copier>> MakeGpuCopier(const GpuCopierOptions& options);
 
 }  // namespace kvdepot::transfer

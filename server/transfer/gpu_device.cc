@@ -14,15 +14,38 @@ DeviceInfo InfoOf(const memory::Gpu& gpu, uint64_t pool_bytes) {
   return {gpu.uuid, gpu.name, gpu.numa_node, pool_bytes, gpu.shareable, gpu.driver_version};
 }
 
+struct GpuResources {
+  memory::GpuPool staging;
+  cuda::DeviceMemory cache;
+  std::unique_ptr<WorkerProbe> probe;
+};
+
+absl::StatusOr<std::shared_ptr<GpuResources>> TakeResources(const memory::Gpu& gpu,
+                                                            const Options& options) {
+  auto taken = std::make_shared<GpuResources>();
+  KVD_ASSIGN_OR_RETURN(taken->staging, memory::OpenGpuPool(gpu, options.gpu_pool_bytes));
+  if (taken->staging.bytes < options.gpu_pool_bytes) {
+    spdlog::warn("{} is nearly full, so its GPU pool is {} and not {}; small pages may be slower",
+                 gpu.uuid, FormatBytes(taken->staging.bytes), FormatBytes(options.gpu_pool_bytes));
+  }
+  KVD_ASSIGN_OR_RETURN(taken->probe, WorkerProbe::Create(gpu.ordinal));
+  if (options.gpu_cache_bytes == 0) return taken;
+  if (absl::StatusOr<cuda::DeviceMemory> cache = cuda::Allocate(options.gpu_cache_bytes);
+      cache.ok()) {
+    taken->cache = *std::move(cache);
+  } else {
+    spdlog::warn(
+        "{} has no room for a GPU cache of {}, and goes without ({}); lower gpu_pool.cache_size, "
+        "or list the GPU in gpu_pool.reserve and start the daemon first",
+        gpu.uuid, FormatBytes(options.gpu_cache_bytes), MessageOf(cache.status()));
+  }
+  return taken;
+}
+
 class GpuDevice final : public Device {
  public:
-  GpuDevice(const memory::Gpu& gpu, memory::GpuPool pool, cuda::Stream reads,
-            std::unique_ptr<Copier> loads, std::unique_ptr<Copier> stores)
-      : Device(InfoOf(gpu, pool.bytes), std::move(loads), std::move(stores)),
-        ordinal_(gpu.ordinal),
-        pool_(std::move(pool)),
-        reads_(std::move(reads)),
-        importer_(gpu.ordinal) {}
+  GpuDevice(Parts parts, int ordinal, cuda::Stream reads)
+      : Device(std::move(parts)), ordinal_(ordinal), reads_(std::move(reads)), importer_(ordinal) {}
 
   absl::StatusOr<memory::Region> Import(const memory::Export& exported) override {
     if (const auto* ipc = std::get_if<memory::IpcExport>(&exported)) return importer_.Import(*ipc);
@@ -38,7 +61,6 @@ class GpuDevice final : public Device {
 
  private:
   const int ordinal_;
-  const memory::GpuPool pool_;
   const cuda::Stream reads_;
   memory::GpuImporter importer_;
 };
@@ -56,21 +78,25 @@ absl::StatusOr<std::vector<DeviceInfo>> ListGpus() {
 absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const Options& options,
                                                 memory::HostPool& host_pool) {
   KVD_ASSIGN_OR_RETURN(const memory::Gpu gpu, memory::FindGpu(uuid));
-  KVD_ASSIGN_OR_RETURN(memory::GpuPool pool, memory::OpenGpuPool(gpu, options.gpu_pool_bytes));
-  if (pool.bytes < options.gpu_pool_bytes) {
-    spdlog::warn("{} is nearly full, so its GPU pool is {} and not {}; small pages may be slower",
-                 gpu.uuid, FormatBytes(pool.bytes), FormatBytes(options.gpu_pool_bytes));
+  KVD_ASSIGN_OR_RETURN(const std::shared_ptr<GpuResources> resources, TakeResources(gpu, options));
+  const memory::GpuPool& pool = resources->staging;
+  const memory::Extent staging(pool.memory.get(), pool.bytes / kMiB * kMiB);
+  const auto make_copier = [&](Direction direction, memory::Extent share) {
+    return MakeGpuCopier({gpu.ordinal, direction, options.path, resources->probe.get(), share});
+  };
+  Device::Parts parts{.info = InfoOf(gpu, pool.bytes), .resources = resources};
+  KVD_ASSIGN_OR_RETURN(parts.loads,
+                       make_copier(Direction::kScatter, staging.first(staging.size() / 2)));
+  KVD_ASSIGN_OR_RETURN(parts.stores,
+                       make_copier(Direction::kGather, staging.last(staging.size() / 2)));
+  if (resources->cache) {
+    parts.cache = {resources->cache.get(), options.gpu_cache_bytes};
+    KVD_ASSIGN_OR_RETURN(parts.drains, make_copier(Direction::kGather, {}));
   }
-  const std::span<std::byte> staging(pool.memory.get(), pool.bytes / kMiB * kMiB);
-  KVD_ASSIGN_OR_RETURN(auto loads, MakeGpuCopier(gpu.ordinal, Direction::kScatter, options.path,
-                                                 staging.first(staging.size() / 2)));
-  KVD_ASSIGN_OR_RETURN(auto stores, MakeGpuCopier(gpu.ordinal, Direction::kGather, options.path,
-                                                  staging.last(staging.size() / 2)));
   KVD_ASSIGN_OR_RETURN(cuda::Stream reads, cuda::MakeStream());
   KVD_RETURN_IF_ERROR(
       host_pool.PinWith([gpu](memory::Extent extent) { return PinHostMemory(gpu, extent); }));
-  return std::make_unique<GpuDevice>(gpu, std::move(pool), std::move(reads), std::move(loads),
-                                     std::move(stores));
+  return std::make_unique<GpuDevice>(std::move(parts), gpu.ordinal, std::move(reads));
 }
 
 }  // namespace kvdepot::transfer

@@ -18,7 +18,7 @@ class HostCopier final : public Copier {
   size_t depth() const override { return depth_; }
   uint64_t piece_bytes() const override { return 4 * kMiB; }
 
-  void Start(const Piece& piece) override {
+  void Start(Piece& piece) override {
     threads_.Post([this, &piece, &ended = flights_.emplace_back()] {
       Copy(piece);
       ended.Notify();
@@ -32,16 +32,69 @@ class HostCopier final : public Copier {
   }
 
  private:
-  void Copy(const Piece& piece) const {
+  void Copy(Piece& piece) const {
+    for (Part& part : piece.parts) {
+      if (part.route == Route::kHostPool && !part.coded) {
+        CopyDirectly(part);
+        continue;
+      }
+      for (size_t object = 0; object < part.objects.size(); ++object) CopyWhole(part, object);
+    }
+  }
+
+  // Copies in this copier's direction.
+  void Move(kernels::StreamingWriter& writer, std::byte* near, memory::Extent host) const {
+    if (direction_ == Direction::kScatter) {
+      writer.Copy(near, host.data(), host.size());
+    } else {
+      writer.Copy(host.data(), near, host.size());
+    }
+  }
+
+  void CopyDirectly(const Part& part) const {
     kernels::StreamingWriter writer;
-    for (const Part& part : piece) {
-      ForEachSpan(part, [&](std::byte* worker, memory::Extent host) {
-        if (direction_ == Direction::kScatter) {
-          writer.Copy(worker, host.data(), host.size());
-        } else {
-          writer.Copy(host.data(), worker, host.size());
-        }
+    for (size_t object = 0; object < part.objects.size(); ++object) {
+      ForEachSpan(part, object,
+                  [&](std::byte* worker, memory::Extent host) { Move(writer, worker, host); });
+    }
+  }
+
+  // The kernels' twins need an object in one extent: its GPU copy, its own, or one for the purpose.
+  void CopyWhole(Part& part, size_t number) const {
+    const Part::Object& object = part.objects[number];
+    const uint64_t offset = part.first_layer * part.layer_bytes;
+    const uint64_t bytes = part.layers * part.layer_bytes;
+    std::byte* whole =
+        part.route == Route::kHostPool ? object.host->contiguous_start() : object.gpu_copy;
+    const bool crosses = whole != object.host->contiguous_start() || whole == nullptr;
+    std::vector<std::byte> staging;
+    if (whole == nullptr) {
+      staging.resize(offset + bytes);
+      whole = staging.data();
+    }
+    const auto cross = [&] {
+      if (!crosses || part.route == Route::kGpuCache) return;
+      kernels::StreamingWriter writer;
+      std::byte* near = whole + offset;
+      object.host->ForEachExtent(offset, bytes, [&](memory::Extent host) {
+        Move(writer, std::exchange(near, near + host.size()), host);
       });
+    };
+    if (direction_ == Direction::kScatter) cross();
+    if (part.route != Route::kDrain) RunTwin(part, number, whole);
+    if (direction_ == Direction::kGather) cross();
+  }
+
+  void RunTwin(Part& part, size_t object, std::byte* whole) const {
+    const layout::Geometry& geometry = *part.geometry;
+    const kernels::PagedCopy copy{
+        geometry.StripsOf(part.first_layer, part.layers),
+        geometry.RowsOf(&part.slots[object * geometry.rows_per_object], 1, 0), whole};
+    if (part.coded) {
+      kernels::RunCodedCopy(direction_, geometry.Coded(copy, part.first_layer, part.layers,
+                                                       &part.objects[object].overflowed));
+    } else {
+      kernels::RunPagedCopy(direction_, copy);
     }
   }
 
@@ -53,9 +106,7 @@ class HostCopier final : public Copier {
 
 class HostDevice final : public Device {
  public:
-  explicit HostDevice(size_t threads)
-      : Device({.name = "host"}, std::make_unique<HostCopier>(Direction::kScatter, threads),
-               std::make_unique<HostCopier>(Direction::kGather, threads)) {}
+  using Device::Device;
 
   absl::StatusOr<memory::Region> Import(const memory::Export& exported) override {
     return memory::MapMemfd(std::get<memory::MemfdExport>(exported));
@@ -70,7 +121,17 @@ class HostDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> OpenHost(const Options& options) {
-  return std::make_unique<HostDevice>(options.cpu_threads);
+  Device::Parts parts{
+      .info = {.name = "host"},
+      .loads = std::make_unique<HostCopier>(Direction::kScatter, options.cpu_threads),
+      .stores = std::make_unique<HostCopier>(Direction::kGather, options.cpu_threads)};
+  if (options.path == Path::kStaged && options.gpu_cache_bytes > 0) {
+    const auto cache = std::make_shared<std::vector<std::byte>>(options.gpu_cache_bytes);
+    parts.resources = cache;
+    parts.cache = *cache;
+    parts.drains = std::make_unique<HostCopier>(Direction::kGather, 1);
+  }
+  return std::make_unique<HostDevice>(std::move(parts));
 }
 
 }  // namespace kvdepot::transfer

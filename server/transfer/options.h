@@ -15,9 +15,14 @@ enum class Path {
   kStaged,  // It moves whole objects, and a kernel scatters or gathers them in the GPU pool.
 };
 
+// How stores keep bfloat16. Loads take either form.
+enum class Codec { kNone, kLossless };
+
 struct Options {
   Path path = Path::kAuto;
-  uint64_t gpu_pool_bytes = 256 * kMiB;
+  Codec codec = Codec::kNone;
+  uint64_t gpu_pool_bytes = 256 * kMiB;  // For staging.
+  uint64_t gpu_cache_bytes = 0;
   // Threads that copy host memory, for each direction.
   uint32_t cpu_threads = std::clamp(std::thread::hardware_concurrency(), 1U, 4U);
 };

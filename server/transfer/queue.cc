@@ -1,5 +1,7 @@
 #include "server/transfer/queue.h"
 
+#include <absl/time/clock.h>
+
 #include <algorithm>
 
 namespace kvdepot::transfer {
@@ -13,10 +15,15 @@ constexpr int kPiecesBySubmitter = 3;
 // With this much queued behind a piece, the link stays busy even if its end is noticed late.
 constexpr uint64_t kAmpleBacklogBytes = 24 * kMiB;
 
+// A queue that yields sends one first piece at a time, and rests for this long after each.
+constexpr absl::Duration kRest = absl::Microseconds(300);
+// Before asking a job again that had nothing to copy yet.
+constexpr absl::Duration kRetryPause = absl::Microseconds(50);
+
 }  // namespace
 
-Queue::Queue(std::unique_ptr<Copier> copier)
-    : copier_(std::move(copier)), thread_([this] { Run(); }) {}
+Queue::Queue(std::unique_ptr<Copier> copier, Order order, const Queue* senior)
+    : senior_(senior), copier_(std::move(copier)), rota_(order), thread_([this] { Run(); }) {}
 
 Queue::~Queue() {
   {
@@ -35,10 +42,12 @@ void Queue::Submit(std::shared_ptr<Job> job) {
     }
     driver_ = Driver::kSubmitter;
   }
-  jobs_.push_back(std::move(job));
+  rota_.Add(std::move(job));
   for (int i = 0; i < kPiecesBySubmitter; ++i) StartPiece();
+  if (rota_.Next() == nullptr && flights_.size() == 1 && copier_->OldestEndsSoon())
+    EndOldestPiece();
   const absl::MutexLock lock(&mutex_);
-  driver_ = Driver::kThread;
+  driver_ = rota_.empty() && inbox_.empty() ? Driver::kNobody : Driver::kThread;
 }
 
 bool Queue::IsWanted() const {
@@ -59,45 +68,38 @@ void Queue::Run() {
 
 bool Queue::KeepDriving() {
   const absl::MutexLock lock(&mutex_);
-  std::ranges::move(inbox_, std::back_inserter(jobs_));
-  inbox_.clear();
-  if (!jobs_.empty() || !flights_.empty()) return true;
+  for (; !inbox_.empty(); inbox_.pop_front()) rota_.Add(std::move(inbox_.front()));
+  if (!rota_.empty()) return true;
   driver_ = Driver::kNobody;
   return false;
 }
 
 bool Queue::StartPiece() {
-  if (jobs_.empty() || flights_.size() == copier_->depth()) return false;
-  const std::shared_ptr<Job> job = jobs_.front();
-  if (job->HasMore()) {
-    const uint64_t max_bytes = std::max(kFirstPieceBytes, 2 * bytes_in_flight_);
-    Flight& flight = flights_.emplace_back(
-        Flight{.job = job, .piece = job->NextPiece(std::min(max_bytes, copier_->piece_bytes()))});
-    for (const Part& part : flight.piece) flight.bytes += part.bytes();
-    bytes_in_flight_ += flight.bytes;
-    copier_->Start(flight.piece);
-  }
-  if (!job->HasMore()) {
-    jobs_.pop_front();
-    FinishIfDone(job);
-  }
-  std::ranges::stable_partition(jobs_,
-                                [&](const auto& other) { return other->owner() != job->owner(); });
+  if (flights_.size() >= (MustYield() ? 1 : copier_->depth())) return false;
+  Job* const job = rota_.Next();
+  if (job == nullptr) return false;
+  const uint64_t max_cost =
+      std::min(std::max(kFirstPieceBytes, 2 * cost_in_flight_), copier_->piece_bytes());
+  Piece& piece = flights_.emplace_back(Flight{job, job->NextPiece(max_cost)}).piece;
+  rota_.Charge(*job, piece.cost > 0 ? piece.cost : max_cost);
+  cost_in_flight_ += piece.cost;
+  copier_->Start(piece);
   return true;
 }
 
 void Queue::EndOldestPiece() {
-  bytes_in_flight_ -= flights_.front().bytes;
-  const absl::Status status = copier_->FinishOldest(bytes_in_flight_ < kAmpleBacklogBytes);
-  const std::shared_ptr<Job> job = std::move(flights_.front().job);
+  cost_in_flight_ -= flights_.front().piece.cost;
+  const absl::Status status = copier_->FinishOldest(cost_in_flight_ < kAmpleBacklogBytes);
+  const auto [job, piece] = std::move(flights_.front());
   flights_.pop_front();
-  job->PieceEnded(status);
-  if (!job->HasMore()) std::erase(jobs_, job);
-  FinishIfDone(job);
-}
-
-void Queue::FinishIfDone(const std::shared_ptr<Job>& job) {
-  if (!job->HasMore() && std::ranges::count(flights_, job, &Flight::job) == 0) job->Finish();
+  job->PieceEnded(piece, status);
+  if (!job->HasMore() && std::ranges::count(flights_, job, &Flight::job) == 0) {
+    rota_.Remove(*job)->Finish();
+  } else if (flights_.empty() && MustYield()) {
+    absl::SleepFor(kRest);
+  } else if (piece.cost + cost_in_flight_ == 0 && job->HasMore()) {
+    absl::SleepFor(kRetryPause);
+  }
 }
 
 }  // namespace kvdepot::transfer

@@ -75,6 +75,64 @@ ClientOptions OpaqueOptions(const WorkerMemory& memory) {
 class FaultsStreamOrder : public DaemonTest {};
 ON_A_GPU(FaultsStreamOrder);
 
+TEST_P(FaultsStreamOrder, AStreamWaitsForALayerAndAStoreOnTopFollows) {
+  StartDaemon();
+  Worker worker = NewWorker();
+  Worker copy(backend(), kSmallModel, 64);
+  const std::vector<Key> keys = PromptKeys(1, 32);
+  const Ids blocks = Shuffled(64, 32, 1);
+  worker.Store(keys);
+  Must(worker.kv().Poison());
+  const cuda::Stream stream = Must(cuda::MakeStream());
+
+  FreezeDaemon();
+  const Operation load =
+      worker.client().Load({.keys = keys, .addresses = {Blocks{blocks}}, .by_layer = true});
+  const size_t bytes = worker.kv().memory().bytes().size() / kSmallModel.layers;
+  for (uint32_t layer = 0; layer < kSmallModel.layers; ++layer) {
+    ASSERT_OK(load.EnqueueWaitForLayer(layer, stream.get()));
+    MustRun(cudaMemcpyAsync(&copy.kv().memory().bytes()[layer * bytes],
+                            &worker.kv().memory().bytes()[layer * bytes], bytes, cudaMemcpyDefault,
+                            stream.get()));
+  }
+  const Operation store = worker.client().Store({.keys = PromptKeys(2, 32),
+                                                 .addresses = {Blocks{blocks}},
+                                                 .depends_on = {load},
+                                                 .after = stream.get()});
+  absl::SleepFor(absl::Milliseconds(50));
+  EXPECT_EQ(cudaStreamQuery(stream.get()), cudaErrorNotReady);
+  ThawDaemon();
+  MustRun(cudaStreamSynchronize(stream.get()));
+  EXPECT_OK(copy.Verify(keys, blocks));
+  EXPECT_EQ(store.Wait().stored_objects, 32);
+}
+
+// Failure case 37.
+TEST_P(FaultsStreamOrder, AFailedLoadReleasesTheStreamAndRevokesTheStoreOnTop) {
+  StartDaemon();
+  Worker worker = NewWorker();
+  const Ids blocks = Shuffled(64, 32, 1);
+  const cuda::Stream stream = Must(cuda::MakeStream());
+  for (const int signal : {SIGCONT, SIGKILL}) {  // A chunk that is missing, and then a death.
+    FreezeDaemon();
+    const Operation load = worker.client().Load(
+        {.keys = PromptKeys(1, 32), .addresses = {Blocks{blocks}}, .by_layer = true});
+    ASSERT_OK(load.EnqueueWaitForLayer(1, stream.get()));
+    const Operation store = worker.client().Store({.keys = PromptKeys(2, 32),
+                                                   .addresses = {Blocks{blocks}},
+                                                   .depends_on = {load},
+                                                   .after = stream.get()});
+    EXPECT_EQ(cudaStreamQuery(stream.get()), cudaErrorNotReady);
+    daemon().process().Signal(signal);
+    MustRun(cudaStreamSynchronize(stream.get()));
+    EXPECT_EQ(load.Wait().unfilled_chunks.size(), 32);
+    EXPECT_FALSE(store.Wait().status.ok());
+    if (signal == SIGKILL) Must(daemon().Start());
+    EXPECT_TRUE(Eventually([&] { return Holdings().pending_transfers() == 0; }));
+    EXPECT_EQ(Holdings().objects(), 0);
+  }
+}
+
 // Failure case 2.
 TEST_P(FaultsStreamOrder, CopiesWaitForASlowKernelOnTheSameBlocks) {
   StartDaemon();

@@ -2,6 +2,7 @@
 
 #include "client/harness/attach.h"
 #include "tests/support/daemon_test.h"
+#include "tests/support/plausible_kv.h"
 #include "tests/support/reference_layouts.h"
 
 namespace kvdepot::test {
@@ -22,8 +23,9 @@ constexpr std::array kForms = {Form::kBlocks, Form::kWholeBlockSlots, Form::kSca
 class Engine {
  public:
   Engine(Backend backend, const ReferenceLayout& reference, uint32_t element_bytes,
-         uint32_t blocks_per_chunk, const std::string& socket)
+         uint32_t blocks_per_chunk, const std::string& socket, const std::string& dtype = "any")
       : reference_(reference),
+        plausible_(dtype == "bfloat16"),
         element_bytes_(element_bytes),
         memory_(Must(harness::WorkerMemory::Create(backend, reference.elements * element_bytes))),
         buffer_(Must(harness::WorkerMemory::Create(backend, kTokens * sizeof(int64_t)))) {
@@ -32,7 +34,7 @@ class Engine {
       Layer& layer =
           layout.layers.emplace_back(reference.describe(i, memory_->bytes().data(), element_bytes));
       layer.name = std::to_string(i);
-      layer.dtype = {"any", element_bytes};
+      layer.dtype = {dtype, element_bytes};
     }
     ClientOptions options{.name_space = {reference.name, "1"},
                           .chunk_tokens = static_cast<uint32_t>(blocks_per_chunk * kBlockTokens),
@@ -85,6 +87,7 @@ class Engine {
   Bytes Randomise(uint64_t seed) {
     Bytes bytes(memory_->bytes().size());
     harness::FillWithNoise(bytes, seed);
+    if (plausible_) bytes = PlausibleKv(bytes.size(), seed);
     Must(memory_->Write(0, bytes));
     return bytes;
   }
@@ -124,6 +127,7 @@ class Engine {
   }
 
   const ReferenceLayout& reference_;
+  const bool plausible_;
   const uint32_t element_bytes_;
   const std::unique_ptr<harness::WorkerMemory> memory_;
   const std::unique_ptr<harness::WorkerMemory> buffer_;
@@ -148,6 +152,42 @@ TEST_P(LayoutRoundTrip, EveryLayoutMatchesItsReference) {
           engine.ExpectRoundTrip(store_form, load_form, ++seed);
         }
       }
+    }
+  }
+}
+
+TEST_P(LayoutRoundTrip, AlsoThroughTheCodecAndTheGpuCache) {
+  // The cache holds only part of a prompt.
+  StartDaemon("16MiB", "transfer.codec: lossless\ngpu_pool.cache_size: 16KiB");
+  uint64_t seed = 0;
+  for (const ReferenceLayout& reference : ReferenceLayouts()) {
+    Engine engine(backend(), reference, 2, 2, socket(), "bfloat16");
+    for (const Form store_form : {Form::kBlocks, Form::kScatteredSlots}) {
+      for (const Form load_form : kForms) {
+        SCOPED_TRACE(fmt::format("{}, form {} to form {}", reference.name,
+                                 static_cast<int>(store_form), static_cast<int>(load_form)));
+        engine.ExpectRoundTrip(store_form, load_form, ++seed);
+      }
+    }
+  }
+  EXPECT_LT(Status().host_pool().used_bytes(), Status().counters().stored_bytes() * 95 / 100);
+}
+
+// The copy engine takes a row of all layers at once if they are evenly spaced.
+TEST_P(LayoutRoundTrip, ManyEvenlySpacedLayersAreExactByBlockAndBySlot) {
+  StartDaemon("64MiB");
+  for (const uint32_t heads : {1, 8}) {
+    Worker worker = NewWorker({.layers = 9, .heads = heads}, 16,
+                              [](ClientOptions& options) { options.chunk_tokens = 32; });
+    const std::vector<Key> keys = PromptKeys(heads, 7, 32);
+    const Ids from = Shuffled(16, 14, 1);
+    Must(worker.Fill(keys, from));
+    ASSERT_OK(worker.client().Store({.keys = keys, .addresses = {Blocks{from}}}).Wait().status);
+    for (Ids to : {worker.kv().SlotsOf(Shuffled(16, 14, 2)), Shuffled(256, 224, 3)}) {
+      std::fill_n(to.begin() + 48, 16, -1);
+      Must(worker.kv().Poison());
+      ASSERT_OK(worker.client().Load({.keys = keys, .addresses = {Slots{to}}}).Wait().status);
+      EXPECT_OK(worker.kv().Verify(keys, to));
     }
   }
 }

@@ -9,6 +9,7 @@
 #include "common/limits.h"
 #include "tests/support/hybrid_worker.h"
 #include "tests/support/operator_test.h"
+#include "tests/support/plausible_kv.h"
 #include "tests/support/raw_client.h"
 #include "tests/support/redis.h"
 
@@ -80,6 +81,24 @@ TEST_P(TiersBelow, WhatTheHostPoolHasLostComesBackAndIsCounted) {
   EXPECT_EQ(CliJson({"top", "--count=1", "--interval=1ms"})["tiers"][1]["name"],
             TierState().name());
   EXPECT_THAT(Cli({"doctor"}).output, testing::ContainsRegex(TierState().name() + " tier +ok"));
+}
+
+TEST_P(TiersBelow, CodedObjectsStayCodedAndLoadWithTheCodecOff) {
+  const std::string tier = (GetParam().name == std::string("cluster") ? OnCluster() : kOnDisk) +
+                           std::string("fetch_time: 20s\n");
+  StartDaemon("16MiB", tier + "transfer.codec: lossless");
+  auto sample = PlausibleKv(8 * kSmallModel.block_bytes(), 1);
+  harness::FillWithNoise(std::span(sample).last(kSmallModel.page_bytes()), 1);  // Some stay plain.
+  Worker worker = NewWorker();
+  Must(worker.kv().UseSample(sample));
+  worker.Store(PromptKeys(1, 64));
+  worker.Detach();
+
+  std::ofstream(daemon().folder() / "settings.yaml") << tier << "host_pool.size: 16MiB";
+  Restart();
+  worker.Attach(socket());
+  EXPECT_EQ(worker.Restore(PromptKeys(1, 64)), 64);
+  EXPECT_LT(TierState().read_bytes(), 64 * kSmallModel.block_bytes() * 9 / 10);
 }
 
 TEST_P(TiersBelow, ACleanStopKeepsEveryShardAndOnlyWhatIsNeededIsFetched) {

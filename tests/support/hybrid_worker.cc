@@ -55,9 +55,12 @@ Outcome HybridWorker::Store(std::span<const Key> keys, uint32_t first_chunk, con
   return client_->Store({keys, first_chunk, AddressesOf(tables), ends_request}).Wait();
 }
 
-Outcome HybridWorker::Load(std::span<const Key> keys, const Tables& tables, uint64_t lease) {
+Outcome HybridWorker::Load(std::span<const Key> keys, const Tables& tables, uint64_t lease,
+                           bool by_layer) {
   for (const auto& part : parts_) Must(part->Poison());
-  return client_->Load({keys, AddressesOf(tables), lease}).Wait();
+  return client_
+      ->Load({.keys = keys, .addresses = AddressesOf(tables), .lease = lease, .by_layer = by_layer})
+      .Wait();
 }
 
 absl::Status HybridWorker::Verify(std::span<const Key> keys, const Tables& tables) const {

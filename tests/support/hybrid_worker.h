@@ -31,7 +31,8 @@ class HybridWorker {
     return Store(keys, 0, Consecutive(1, keys.size()), true);
   }
   // Poisons all memory first.
-  Outcome Load(std::span<const Key> keys, const Tables& tables, uint64_t lease = 0);
+  Outcome Load(std::span<const Key> keys, const Tables& tables, uint64_t lease = 0,
+               bool by_layer = false);
   // Checks all memory. A block of 0 or less must not have been written.
   absl::Status Verify(std::span<const Key> keys, const Tables& tables) const;
 

@@ -44,7 +44,7 @@ class Pool {
   }
 
   cache::StoreTally Store(const Spaces& spaces, std::span<const Key> keys, uint32_t first = 0,
-                          bool ends = true, cache::Writer::Source has = All) {
+                          bool ends = true, cache::Writer::Predicate has = All) {
     cache::Writer writer = NewWriter(spaces, keys, first, ends);
     while (!writer.done()) writer.Publish(writer.Reserve(3 * kObjectBytes, has));
     return writer.tally();

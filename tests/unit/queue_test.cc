@@ -2,6 +2,7 @@
 
 #include "server/transfer/queue.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/synchronization/notification.h>
 
 #include "tests/support/checks.h"
@@ -9,15 +10,17 @@
 namespace kvdepot::test {
 namespace {
 
+using transfer::Order;
+
 // Copies nothing. It holds its first piece until released, and fails one.
 class ScriptedCopier final : public transfer::Copier {
  public:
-  ScriptedCopier(absl::Notification& release, int failing_piece)
+  explicit ScriptedCopier(absl::Notification& release, int failing_piece = 0)
       : release_(release), pieces_to_failure_(failing_piece) {}
 
   size_t depth() const override { return 2; }
   uint64_t piece_bytes() const override { return 1; }
-  void Start(const transfer::Piece& /*piece*/) override {}
+  void Start(transfer::Piece& /*piece*/) override {}
   absl::Status FinishOldest(bool /*urgent*/) override {
     release_.WaitForNotification();
     return --pieces_to_failure_ == 0 ? absl::InternalError("failed") : absl::OkStatus();
@@ -31,18 +34,19 @@ class ScriptedCopier final : public transfer::Copier {
 // Logs its letter for each piece, and the capital when it finishes.
 class LoggingJob final : public transfer::Job {
  public:
-  LoggingJob(char letter, uint64_t owner, int pieces, std::string& log)
-      : letter_(letter), owner_(owner), pieces_(pieces), log_(log) {}
+  LoggingJob(char letter, uint64_t owner, int pieces, std::string& log, uint64_t cost = kMiB)
+      : letter_(letter), owner_(owner), cost_(cost), pieces_(pieces), log_(log) {}
 
   uint64_t owner() const override { return owner_; }
+  uint64_t remaining_bytes() const override { return pieces_ * cost_; }
   bool HasMore() const override { return pieces_ > 0; }
-  transfer::Piece NextPiece(uint64_t /*max_bytes*/) override {
+  transfer::Piece NextPiece(uint64_t /*max_cost*/) override {
     log_ += letter_;
     --pieces_;
     ++in_flight_;
-    return {};
+    return {.cost = cost_};
   }
-  void PieceEnded(const absl::Status& status) override {
+  void PieceEnded(const transfer::Piece& /*piece*/, const absl::Status& status) override {
     --in_flight_;
     if (!status.ok()) pieces_ = 0;
   }
@@ -54,30 +58,74 @@ class LoggingJob final : public transfer::Job {
  private:
   const char letter_;
   const uint64_t owner_;
+  const uint64_t cost_;
   int pieces_;
   int in_flight_ = 0;
   std::string& log_;
 };
 
-std::string LogOfThreeJobs(int failing_piece) {
+struct JobScript {
+  char letter;
+  uint64_t owner;
+  int pieces;
+  uint64_t cost = kMiB;
+};
+
+// The first job has two pieces in flight when the others come.
+std::string LogOf(Order order, const std::vector<JobScript>& jobs, int failing_piece = 0) {
   std::string log;
   absl::Notification release;
   {
-    transfer::Queue queue(std::make_unique<ScriptedCopier>(release, failing_piece));
-    queue.Submit(std::make_shared<LoggingJob>('a', 1, 5, log));
-    queue.Submit(std::make_shared<LoggingJob>('b', 1, 1, log));
-    queue.Submit(std::make_shared<LoggingJob>('c', 2, 2, log));
+    transfer::Queue queue(std::make_unique<ScriptedCopier>(release, failing_piece), order);
+    for (const auto& [letter, owner, pieces, cost] : jobs) {
+      queue.Submit(std::make_shared<LoggingJob>(letter, owner, pieces, log, cost));
+    }
     release.Notify();
   }
   return log;
 }
 
-TEST(FaultsQueue, OwnersTakeTurnsAndEachOnesJobsKeepTheirOrder) {
-  EXPECT_EQ(LogOfThreeJobs(0), "aaacacaCbAB");
+std::string PiecesOf(std::string log) {
+  std::erase_if(log, absl::ascii_isupper);
+  return log;
+}
+
+TEST(FaultsQueue, OwnersTakeTurnsAndEachOnesStoresKeepTheirOrder) {
+  EXPECT_EQ(LogOf(Order::kArrival, {{'a', 1, 5}, {'b', 1, 1}, {'c', 2, 2}}), "aacacaCabAB");
+}
+
+TEST(FaultsQueue, OwnersGetEqualBytesWhateverTheSizeOfTheirPieces) {
+  EXPECT_EQ(PiecesOf(LogOf(Order::kArrival, {{'a', 1, 4, 4 * kMiB}, {'b', 2, 10}})),
+            "aabbbbabbbbabb");
+}
+
+TEST(FaultsQueue, AShortLoadOvertakesALongOneButCannotStarveIt) {
+  EXPECT_EQ(LogOf(Order::kShortestFirst, {{'a', 1, 5}, {'b', 1, 1}}), "aabaBaaA");
+  EXPECT_EQ(
+      PiecesOf(LogOf(Order::kShortestFirst, {{'a', 1, 12, 128 * kMiB}, {'b', 1, 5, 128 * kMiB}})),
+      "aabbabbabaaaaaaaa");
 }
 
 TEST(FaultsQueue, AFailedPieceEndsOnlyItsJobAndOnlyOnceTheRestHasDrained) {
-  EXPECT_EQ(LogOfThreeJobs(1), "aabAcBcC");
+  EXPECT_EQ(LogOf(Order::kArrival, {{'a', 1, 5}, {'b', 1, 1}, {'c', 2, 2}}, 1), "aacAbcBC");
+}
+
+TEST(FaultsQueue, StoresTrickleWhileThereAreLoadsButDoEnd) {
+  std::string loads_log;
+  std::string stores_log;
+  absl::Notification release_loads;
+  absl::Notification release_stores;
+  transfer::Queue loads(std::make_unique<ScriptedCopier>(release_loads), Order::kShortestFirst);
+  loads.Submit(std::make_shared<LoggingJob>('a', 1, 1, loads_log));
+  {
+    transfer::Queue stores(std::make_unique<ScriptedCopier>(release_stores), Order::kArrival,
+                           &loads);
+    stores.Submit(std::make_shared<LoggingJob>('b', 1, 1, stores_log));
+    stores.Submit(std::make_shared<LoggingJob>('c', 1, 2, stores_log));
+    release_stores.Notify();
+  }
+  EXPECT_EQ(stores_log, "bBccC");  // One piece at a time.
+  release_loads.Notify();
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ bool Fetch::Survey() {
     for (const bool cached : cache_.Contents(space, keys()))
       sources_.push_back(cached ? kHost : kNowhere);
   }
+  coded_.resize(sources_.size());
   hit_ = HitWithin(keys().size());
   return hit_ < keys().size();
 }
@@ -68,14 +69,26 @@ std::vector<Fetch::Place> Fetch::Lacking(ChunkRange chunks, bool only_full_atten
   return places;
 }
 
+std::vector<Fetch::Place> Fetch::InEachForm(std::span<const Place> places) const {
+  std::vector<Place> forms;
+  for (const Place& place : places) {
+    forms.push_back(place);
+    if (request_.spaces[place.space].coded_bytes > 0) {
+      forms.push_back({place.space, place.chunk, /*coded=*/true});
+    }
+  }
+  return forms;
+}
+
 bool Fetch::Ask(std::vector<Place> places, absl::Duration patience) {
   for (size_t tier = 0; tier < tiers_.size() && !places.empty(); ++tier) {
     const absl::Time start = absl::Now();
     if (!stamps_[tier] || !tiers_[tier]->generations().up() || start >= request_.deadline) continue;
+    const std::vector<Place> forms = InEachForm(places);
     std::vector<tiers::Record> records;
-    records.reserve(places.size());
-    for (const auto& [space, chunk] : places) {
-      records.push_back(stamps_[tier]->RecordOf(request_.spaces[space], keys()[chunk]));
+    records.reserve(forms.size());
+    for (const auto& [space, chunk, coded] : forms) {
+      records.push_back(stamps_[tier]->RecordOf(request_.spaces[space], keys()[chunk], coded));
     }
     const std::vector<bool> found =
         tiers_[tier]->tier().Contains(records, std::min(start + patience, request_.deadline));
@@ -84,8 +97,10 @@ bool Fetch::Ask(std::vector<Place> places, absl::Duration patience) {
       tiers_[tier]->generations().MarkDown(
           absl::DeadlineExceededError("a lookup got no answer in time"));
     }
-    for (size_t i = 0; i < places.size(); ++i) {
-      if (found[i]) SourceOf(places[i].space, places[i].chunk) = static_cast<Source>(tier);
+    for (size_t i = 0; i < forms.size(); ++i) {
+      if (!found[i]) continue;
+      SourceOf(forms[i].space, forms[i].chunk) = static_cast<Source>(tier);
+      coded_[IndexOf(forms[i].space, forms[i].chunk)] = forms[i].coded;
     }
     std::erase_if(places, [this](const Place& place) {
       return SourceOf(place.space, place.chunk) != kNowhere;
@@ -109,8 +124,11 @@ void Fetch::Read() {
   const auto needed = [this](size_t space, uint32_t chunk) {
     return chunk >= cache::FirstNeeded(request_.spaces[space].reach, hit_);
   };
+  const auto coded = [this](size_t space, uint32_t chunk) -> bool {
+    return coded_[IndexOf(space, chunk)];
+  };
   for (bool whole = true; whole && !writer_->done() && absl::Now() < request_.deadline;) {
-    std::vector<cache::Writer::Reservation> batch = writer_->Reserve(kReadBytes, needed);
+    std::vector<cache::Writer::Reservation> batch = writer_->Reserve(kReadBytes, needed, coded);
     const size_t reserved = batch.size();
     batch = Fill(std::move(batch));
     whole = batch.size() == reserved;
@@ -125,8 +143,8 @@ std::vector<cache::Writer::Reservation> Fetch::Fill(std::vector<cache::Writer::R
     std::vector<tiers::Record> records;
     records.reserve(batch.size());
     for (const cache::Writer::Reservation& room : batch) {
-      records.push_back(
-          stamps_[tier]->RecordOf(request_.spaces[room.space], keys()[room.chunk], &room.bytes));
+      records.push_back(stamps_[tier]->RecordOf(request_.spaces[room.space], keys()[room.chunk],
+                                                room.coded, &room.bytes));
     }
     if (records.empty()) break;
     const std::vector<bool> found = tiers_[tier]->tier().Read(records, request_.deadline);

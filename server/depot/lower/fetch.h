@@ -40,12 +40,16 @@ class Fetch {
   struct Place {
     uint32_t space;
     uint32_t chunk;
+    bool coded = false;
   };
 
-  Source& SourceOf(size_t space, uint32_t chunk) { return sources_[space * keys().size() + chunk]; }
+  size_t IndexOf(size_t space, uint32_t chunk) const { return space * keys().size() + chunk; }
+  Source& SourceOf(size_t space, uint32_t chunk) { return sources_[IndexOf(space, chunk)]; }
   uint32_t HitWithin(uint32_t chunks);
   // What is nowhere so far, in some chunks.
   std::vector<Place> Lacking(ChunkRange chunks, bool only_full_attention);
+  // A tier files a coded object apart from a plain one, and may have either.
+  std::vector<Place> InEachForm(std::span<const Place> places) const;
   // Notes which of them the tiers have. Returns whether they have all.
   bool Ask(std::vector<Place> places, absl::Duration patience);
   // Returns the reservations that have been filled.
@@ -56,6 +60,7 @@ class Fetch {
   const Request request_;
 
   std::vector<Source> sources_;
+  std::vector<bool> coded_;                                // The form in which each source has it.
   std::vector<std::optional<Generations::Stamp>> stamps_;  // Unset for a tier that is left out.
   uint32_t hit_ = 0;                                       // The best that is known to be possible.
   std::optional<cache::Writer> writer_;

@@ -21,9 +21,15 @@ class Generations {
  public:
   struct Stamp {
     bool Admits(const cache::Object& object) const { return object.epoch() >= since_epoch; }
-    tiers::Record RecordOf(const cache::Space& space, const Key& key,
+    tiers::Record RecordOf(const cache::Space& space, const Key& key, bool coded,
                            const memory::Allocation* memory = nullptr) const {
-      return {scope, generation, space.id, key, space.object_bytes, memory};
+      return {scope,
+              generation,
+              space.id,
+              key,
+              space.StoredBytes(coded),
+              memory,
+              coded ? space.object_bytes : 0};
     }
 
     tiers::Scope scope;

@@ -57,7 +57,8 @@ tiers::Tally LowerTier::WriteBatch(std::span<const cache::Event>& events, tiers:
     if (!stamp) {
       ++unstamped;
     } else if (stamp->Admits(*object)) {
-      records.push_back(stamp->RecordOf(space, object->key(), &object->bytes()));
+      while (object->draining()) absl::SleepFor(absl::Microseconds(200));
+      records.push_back(stamp->RecordOf(space, object->key(), object->coded(), &object->bytes()));
     }
   }
   tiers::Tally tally = records.empty() ? tiers::Tally() : tier_->Write(records, mode, deadline);

@@ -1,0 +1,28 @@
+#include "server/depot/drain.h"
+
+#include "server/transfer/fatal.h"
+
+namespace kvdepot::depot {
+
+transfer::Piece Drain::NextPiece(uint64_t max_cost) {
+  transfer::Piece piece;
+  for (; HasMore() && piece.cost < max_cost; ++started_) {
+    if (const cache::Object* object = objects_[started_]) {
+      piece.Add(transfer::Form::Drain(object->stored_bytes()),
+                {&object->bytes(), copies_[started_].get()});
+    }
+  }
+  flight_ends_.push_back(started_);
+  return piece;
+}
+
+void Drain::PieceEnded(const transfer::Piece& /*piece*/, const absl::Status& status) {
+  if (!status.ok()) transfer::ExitAfter(status);  // The objects are visible, and have no bytes.
+  for (; ended_ < flight_ends_.front(); ++ended_) {
+    if (const cache::Object* object = objects_[ended_]) object->MarkDrained();
+    copies_[ended_] = nullptr;
+  }
+  flight_ends_.pop_front();
+}
+
+}  // namespace kvdepot::depot

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include "server/transfer/piece.h"
+
+namespace kvdepot::transfer {
+
+// A load, store or drain, as a source of pieces. Calls come from one thread at a time.
+class Job {
+ public:
+  virtual ~Job() = default;
+
+  // Owners get equal shares of the link.
+  virtual uint64_t owner() const = 0;
+  // Roughly.
+  virtual uint64_t remaining_bytes() const = 0;
+
+  // True at first. It may turn true again when a piece ends.
+  virtual bool HasMore() const = 0;
+  // Of about `max_cost` or less. It is empty if there turns out to be nothing to copy, or not yet.
+  virtual Piece NextPiece(uint64_t max_cost) = 0;
+  // Once for each piece, in order.
+  virtual void PieceEnded(const Piece& piece, const absl::Status& status) = 0;
+  // The last call: there is no more, and nothing is in flight.
+  virtual void Finish() = 0;
+};
+
+}  // namespace kvdepot::transfer
