@@ -3,11 +3,13 @@ kvdepot_library(replay
   LINKS kvdepot_cache nlohmann_json::nlohmann_json)
 
 kvdepot_library(bench
-  SOURCES replay/command.cc transfer/command.cc transfer/cpu_machine.cc transfer/trial.cc
+  SOURCES transfer/command.cc transfer/cpu_machine.cc transfer/latency.cc transfer/overlap.cc
+          transfer/testbed.cc transfer/trial.cc lookup.cc start.cc replay/command.cc
   CUDA_SOURCES kernels/baselines.cu kernels/cache_trial.cc kernels/command.cc kernels/merge_trial.cc
                kernels/rig.cc transfer/busy_kernel.cu transfer/gpu_machine.cc
   NO_CUDA_SOURCES no_gpu.cc
-  LINKS kvdepot_harness kvdepot_kernels kvdepot_replay CLI11::CLI11 nlohmann_json::nlohmann_json)
+  LINKS kvdepot_harness kvdepot_health_proto kvdepot_kernels kvdepot_replay CLI11::CLI11
+        nlohmann_json::nlohmann_json)
 add_subdirectory(tiers)
 
 add_executable(kvdepot-bench main.cc)

@@ -5,6 +5,10 @@
 namespace kvdepot::bench {
 
 Command AddTransfer(CLI::App& parent);
+Command AddLatency(CLI::App& parent);
+Command AddOverlap(CLI::App& parent);
+Command AddLookup(CLI::App& parent);
+Command AddStart(CLI::App& parent);
 Command AddKernels(CLI::App& parent);
 Command AddReplay(CLI::App& parent);
 Command AddDisk(CLI::App& parent);

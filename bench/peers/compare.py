@@ -34,7 +34,7 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--heads", type=int, nargs="+", default=[8], help="4 KiB of a page each")
-    parser.add_argument("--tokens", type=int, help="default: 8192, or as many as fit in 1 GiB")
+    parser.add_argument("--tokens", type=int, help="default: as many as fit in 1 GiB")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)

@@ -35,9 +35,9 @@ class Shape:
 
 
 def default_tokens(heads: int, layers: int) -> int:
-    """8,192, or as many as fit in 1 GiB."""
+    """As many as fit in 1 GiB."""
     chunks = GIB // Shape(heads, CHUNK_TOKENS, layers).prompt_bytes
-    return min(max(chunks, 1) * CHUNK_TOKENS, 8192)
+    return max(chunks, 1) * CHUNK_TOKENS
 
 
 def pool_gib(shapes: list[Shape]) -> int:

@@ -3,13 +3,14 @@
 #include <absl/synchronization/mutex.h>
 
 #include <thread>
+#include <vector>
 
 #include "bench/transfer/machine.h"
 #include "client/harness/stopwatch.h"
 
 namespace kvdepot::bench {
 
-// Computes without a pause, on its own thread, for as long as it lives.
+// Decodes without a pause, on its own thread, for as long as it lives.
 class BusyWorker {
  public:
   explicit BusyWorker(Machine& machine)
@@ -18,43 +19,40 @@ class BusyWorker {
           }
         }) {}
 
-  // Runs `work`, and returns the steps a second over the whole steps that overlap it.
+  // Runs `work`, and returns the steps a second over the steps that lie wholly within it; or, if
+  // there is none, over those that overlap it.
   template <typename Work>
   absl::StatusOr<double> RateDuring(Work work) {
-    const Mark first = NextMark();
+    const size_t first = AwaitStep();
     work();
-    const Mark last = NextMark();
+    const size_t last = AwaitStep();
     const absl::MutexLock lock(&mutex_);
     if (!status_.ok()) return status_;
-    return static_cast<double>(last.steps - first.steps) / (last.seconds - first.seconds);
+    const size_t end = last - first > 1 ? last - 1 : last;
+    return static_cast<double>(end - first) / (ends_[end] - ends_[first]);
   }
 
  private:
-  // The end of a step.
-  struct Mark {
-    uint64_t steps = 0;
-    double seconds = 0;
-  };
-
   bool Step(Machine& machine) {
-    const absl::Status status = machine.Compute();
+    const absl::Status status = machine.Decode();
     const absl::MutexLock lock(&mutex_);
     status_ = status;
-    mark_ = {mark_.steps + 1, watch_.seconds()};
+    ends_.push_back(watch_.seconds());
     stepped_.SignalAll();
     return status.ok();
   }
 
-  Mark NextMark() {
+  // Returns the number of the step that has just ended.
+  size_t AwaitStep() {
     const absl::MutexLock lock(&mutex_);
     if (status_.ok()) stepped_.Wait(&mutex_);
-    return mark_;
+    return ends_.size() - 1;
   }
 
   const harness::Stopwatch watch_;
   absl::Mutex mutex_;
   absl::CondVar stepped_;
-  Mark mark_ ABSL_GUARDED_BY(mutex_);
+  std::vector<double> ends_ ABSL_GUARDED_BY(mutex_);  // Of the steps, in seconds.
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
 
   std::jthread thread_;

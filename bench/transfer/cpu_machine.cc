@@ -25,8 +25,15 @@ class CpuMachine final : public Machine {
     return Copy(host_ + offset, &worker_[offset], bytes);
   }
 
-  absl::Status Compute() override {
-    for (uint64_t& value : activations_) value = harness::Mix(value + 1);
+  absl::Status Decode() override { return Forward(1, 8 * kMiB, nullptr); }
+
+  absl::Status Forward(uint32_t layers, uint64_t bytes, const Operation* load) override {
+    for (uint32_t layer = 0; layer < layers; ++layer) {
+      if (load != nullptr && !load->WaitForLayer(layer)) return load->Wait().status;
+      for (size_t i = 0; i < bytes / sizeof(uint64_t); ++i) {
+        activations_[i % kMiB] = harness::Mix(activations_[i % kMiB] + 1);
+      }
+    }
     return absl::OkStatus();
   }
 

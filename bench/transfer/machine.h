@@ -7,6 +7,8 @@
 #include <memory>
 #include <span>
 
+#include "kvdepot/operation.h"
+
 namespace kvdepot::bench {
 
 class Machine {
@@ -17,8 +19,11 @@ class Machine {
   virtual absl::Status CopyIn(size_t offset, size_t bytes) = 0;
   virtual absl::Status CopyOut(size_t offset, size_t bytes) = 0;
 
-  // One step of memory-bound work, on memory of its own. May run beside a copy.
-  virtual absl::Status Compute() = 0;
+  // Both are memory-bound work on memory of their own, and return when it has ended.
+  // One step of decoding, with its own small copies in and out. May run beside a copy.
+  virtual absl::Status Decode() = 0;
+  // Each layer rewrites about `bytes`, once `load`, if it is not null, has brought that layer.
+  virtual absl::Status Forward(uint32_t layers, uint64_t bytes, const Operation* load) = 0;
 };
 
 // memcpy on `threads` threads, to and from huge pages.

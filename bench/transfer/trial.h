@@ -6,17 +6,18 @@
 
 #include <string>
 
-#include "client/harness/paged_worker.h"
+#include "bench/transfer/testbed.h"
+#include "common/limits.h"
 
 namespace kvdepot::bench {
 
-struct TransferOptions {
-  harness::Backend backend = harness::Backend::kCpu;
-  harness::ModelShape shape;
-  uint32_t tokens = 8192;
+struct TransferOptions : TestbedOptions {
+  // Prompts in a round.
+  size_t prompts() const {
+    return std::clamp<size_t>(kGiB / std::max<uint64_t>(shape.PromptBytes(chunks()), 1), 2, 8);
+  }
+
   std::string addresses = "blocks";  // Or "slots" for whole blocks, or "scattered" for any slots.
-  std::string path = "auto";
-  uint32_t threads = 1;
   uint32_t rounds = 7;
   bool busy = false;
 };
@@ -39,9 +40,10 @@ struct TransferResult {
   uint64_t bytes = 0;
   Speed store;
   Speed load;
+  double capacity_ratio = 0;  // The bytes that were stored over the room that they took.
 };
 
 // Fails with kDataLoss on any wrong byte.
-absl::StatusOr<TransferResult> MeasureTransfers(const TransferOptions& options);
+absl::StatusOr<TransferResult> MeasureTransfers(const TransferOptions& options, Testbed& bed);
 
 }  // namespace kvdepot::bench

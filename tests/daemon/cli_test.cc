@@ -53,6 +53,21 @@ TEST_P(CliPrograms, TheBenchmarkReportsRatios) {
   }
 }
 
+TEST_P(CliPrograms, EachBenchmarkGivesItsFigures) {
+  const auto figures = [](const std::string& command) {
+    return JsonOf(RunScript("kvdepot-bench " + command + " --json", {}));
+  };
+  const std::string small = fmt::format(" --backend {} --tokens 256 --heads 1", NameOf(backend()));
+  EXPECT_EQ(figures("transfer --rounds 1 --latent --window 64 --codec lossless" + small)["bytes"],
+            16 * (256 + 64) * 128 * 2);
+  EXPECT_GT(figures("latency --loads 20" + small).at("p99_us_beside_bulk"), 0);
+  EXPECT_GT(figures("overlap --rounds 1" + small).at("ratio_to_longer"), 0);
+  EXPECT_GT(figures("start --pool 16MiB").at("serving_s"), 0);
+  const Json lookup = figures("lookup --objects 50000 --rounds 1");
+  EXPECT_GT(lookup.at("ratio_to_empty_call"), 0);
+  EXPECT_GT(lookup.at("index_bytes_per_object"), 100);
+}
+
 TEST_P(CliPrograms, StatusShowsWhatTheDaemonHolds) {
   StartDaemon();
   Worker worker = NewWorker();

@@ -17,7 +17,8 @@ CANNOT_RUN_HERE = re.compile(
             r"\./run (test|demo)",  # This is part of the first, and the demo has tests of its own.
             r"\./run wheel|\bvllm serve\b",  # tests/python does both.
             r"\b(docker|kubectl|sudo|systemctl|helm install)\b",
-            r"\bkvdepot-bench (kernels|transfer)\b",  # Take minutes; CliPrograms runs a small one.
+            # These take minutes, or need a GPU. CliPrograms runs small ones.
+            r"\bkvdepot-bench (kernels|transfer|latency|overlap|lookup|start)\b|\bbench/peers\b",
         ]
     )
 )
