@@ -11,6 +11,7 @@ kvdepot_library(bench
   LINKS kvdepot_harness kvdepot_health_proto kvdepot_kernels kvdepot_replay CLI11::CLI11
         nlohmann_json::nlohmann_json)
 add_subdirectory(tiers)
+add_subdirectory(soak)
 
 add_executable(kvdepot-bench main.cc)
 target_link_libraries(kvdepot-bench PRIVATE kvdepot_bench kvdepot_warnings)

@@ -9,6 +9,8 @@ Command AddLatency(CLI::App& parent);
 Command AddOverlap(CLI::App& parent);
 Command AddLookup(CLI::App& parent);
 Command AddStart(CLI::App& parent);
+Command AddSoak(CLI::App& parent);
+Command AddSoakWorker(CLI::App& parent);
 Command AddKernels(CLI::App& parent);
 Command AddReplay(CLI::App& parent);
 Command AddDisk(CLI::App& parent);

@@ -1,7 +1,5 @@
 // kvdepot-bench lookup: long lookups in a large index, beside calls that do nothing.
 
-#include <fstream>
-
 #include "bench/commands.h"
 #include "bench/figures.h"
 #include "bench/median.h"
@@ -71,10 +69,7 @@ class LookupTrial {
 
   // The pool has been touched from the start, so all growth is the index's.
   double ResidentBytes() const {
-    double size = 0;
-    double resident = 0;
-    std::ifstream(fmt::format("/proc/{}/statm", daemon_->process().pid())) >> size >> resident;
-    return resident * static_cast<double>(sysconf(_SC_PAGESIZE));
+    return static_cast<double>(daemon_->process().usage().private_bytes);
   }
 
   absl::Status Fill() {

@@ -56,16 +56,23 @@ void OperationState::Complete(Outcome outcome) {
 
 void OperationState::CompleteLocked(Outcome outcome) {
   for (const std::shared_ptr<OperationState>& store : std::exchange(dependents_, {})) {
-    if (!outcome.status.ok()) store->Fail(BrokenDependency(outcome.status));
+    const absl::MutexLock lock(&store->mutex_);
+    if (!outcome.status.ok() && !store->outcome_) store->End({BrokenDependency(outcome.status)});
   }
+  End(std::move(outcome));
+}
+
+void OperationState::End(Outcome outcome) {
   outcome_ = std::move(outcome);
   if (block_) block_->Close(turn_);
 }
 
 absl::Status OperationState::AddDependent(std::shared_ptr<OperationState> store) {
   const absl::MutexLock lock(&mutex_);
-  if (outcome_ && !outcome_->status.ok()) return BrokenDependency(outcome_->status);
-  if (!outcome_) dependents_.push_back(std::move(store));
+  if (outcome_)
+    return outcome_->status.ok() ? absl::OkStatus() : BrokenDependency(outcome_->status);
+  if (load_chunks_ == 0) return InvalidArgument("depends_on names a store; name only loads");
+  dependents_.push_back(std::move(store));
   return absl::OkStatus();
 }
 

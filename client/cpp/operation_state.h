@@ -46,6 +46,7 @@ class OperationState {
  private:
   bool AwaitOutcome(absl::Time deadline);
   void CompleteLocked(Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void End(Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   ChunkRange InDoubt() const;
   bool HasOutcome() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return outcome_.has_value(); }
 

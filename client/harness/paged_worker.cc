@@ -10,6 +10,15 @@
 #include "common/status.h"
 
 namespace kvdepot::harness {
+namespace {
+
+void NarrowExponents(std::span<std::byte> bfloat16) {
+  for (size_t at = 1; at < bfloat16.size(); at += 2) {
+    bfloat16[at] = (bfloat16[at] & std::byte{0x83}) | std::byte{0x3C};
+  }
+}
+
+}  // namespace
 
 std::vector<int64_t> Shuffled(size_t count, size_t length, uint64_t seed) {
   std::vector<int64_t> numbers(count);
@@ -88,6 +97,7 @@ void PagedWorker::Compose(size_t plane, std::span<const Key> keys, std::span<con
     const auto row = image.subspan(slots[token] * shape_.row_bytes(), shape_.row_bytes());
     if (sample_.empty()) {
       FillWithNoise(row, Mix(seed + plane) + place);
+      if (shape_.compressible && seed % 4 != 0) NarrowExponents(row);
     } else {
       const size_t tokens = sample_.size() / planes() / row.size();
       const size_t source = (seed % tokens * shape_.block_tokens + place) % tokens;

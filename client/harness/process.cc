@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -79,6 +80,18 @@ std::optional<int> Process::Wait(absl::Duration timeout) {
     }
   }
   return exit_code_;
+}
+
+Process::Usage Process::usage() const {
+  const std::filesystem::path proc = fmt::format("/proc/{}", pid_);
+  uint64_t size = 0;
+  uint64_t resident = 0;
+  uint64_t shared = 0;
+  std::ifstream(proc / "statm") >> size >> resident >> shared;
+  std::error_code ended;
+  return {(resident - shared) * sysconf(_SC_PAGESIZE),
+          static_cast<uint64_t>(
+              std::distance(std::filesystem::directory_iterator(proc / "fd", ended), {}))};
 }
 
 std::string Process::output() const { return ReadAll(output_); }

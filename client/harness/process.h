@@ -21,6 +21,10 @@ std::string ProgramPath(const std::string& name);
 class Process {
  public:
   enum class Input { kNone, kOurs };
+  struct Usage {
+    uint64_t private_bytes = 0;  // Resident, and neither a file's nor shared.
+    uint64_t descriptors = 0;
+  };
 
   static absl::StatusOr<std::unique_ptr<Process>> Start(const std::vector<std::string>& arguments,
                                                         Input input = Input::kNone);
@@ -31,6 +35,9 @@ class Process {
 
   // Its exit code, or 128 plus the signal that ended it. Unset if it is still running.
   std::optional<int> Wait(absl::Duration timeout);
+
+  // Zeros once it has ended.
+  Usage usage() const;
 
   // What it has written so far.
   std::string output() const;

@@ -68,6 +68,17 @@ TEST_P(CliPrograms, EachBenchmarkGivesItsFigures) {
   EXPECT_GT(lookup.at("index_bytes_per_object"), 100);
 }
 
+TEST_P(CliPrograms, AShortSoakFindsNoWrongByte) {
+  const Json report =
+      JsonOf(RunScript(fmt::format("kvdepot-bench soak --seconds 20 --json --backend {}",
+                                   backend() == Backend::kCuda ? "cuda --no-cluster" : "cpu"),
+                       {}));
+  EXPECT_EQ(report.at("wrong_bytes"), 0);
+  for (const char* count : {"operations", "failed_loads", "cancelled_loads", "faults"}) {
+    EXPECT_GT(report.at(count), 0) << count;
+  }
+}
+
 TEST_P(CliPrograms, StatusShowsWhatTheDaemonHolds) {
   StartDaemon();
   Worker worker = NewWorker();

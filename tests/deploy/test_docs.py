@@ -18,7 +18,8 @@ CANNOT_RUN_HERE = re.compile(
             r"\./run wheel|\bvllm serve\b",  # tests/python does both.
             r"\b(docker|kubectl|sudo|systemctl|helm install)\b",
             # These take minutes, or need a GPU. CliPrograms runs small ones.
-            r"\bkvdepot-bench (kernels|transfer|latency|overlap|lookup|start)\b|\bbench/peers\b",
+            r"\bkvdepot-bench (kernels|transfer|latency|overlap|lookup|start|soak)\b",
+            r"\bbench/(peers|kv_sample)\b",
         ]
     )
 )

@@ -1,0 +1,253 @@
+#include "bench/soak/chaos.h"
+
+#include <absl/time/clock.h>
+
+#include <csignal>
+#include <fstream>
+#include <map>
+#include <random>
+
+#include "bench/median.h"
+#include "bench/soak/scoreboard.h"
+#include "bench/tiers/private_server.h"
+#include "client/cpp/admin.h"
+#include "client/harness/private_daemon.h"
+#include "client/harness/worker_memory.h"
+#include "common/status.h"
+
+namespace kvdepot::bench {
+namespace {
+
+using harness::Process;
+
+constexpr absl::Duration kHang = absl::Seconds(60);
+
+// The daemon is restarted only in the first two thirds, so that the last can show a leak.
+class Chaos {
+ public:
+  explicit Chaos(const SoakOptions& options)
+      : options_(options), random_(options.seed), workers_(options.workers) {}
+
+  absl::StatusOr<SoakResult> Run() {
+    KVD_RETURN_IF_ERROR(SetUp());
+    const absl::Time end = absl::Now() + absl::Seconds(options_.seconds);
+    const absl::Time settled = end - absl::Seconds(options_.seconds / 3);
+    absl::Status verdict;
+    for (absl::Time next_fault = absl::Now(); verdict.ok() && absl::Now() < end;) {
+      absl::SleepFor(absl::Milliseconds(10));
+      Thaw(absl::Now());
+      verdict = CheckAlive();
+      if (absl::Now() >= settled) Sample();
+      if (!verdict.ok() || absl::Now() < next_fault) continue;
+      verdict = Harm(/*may_restart=*/absl::Now() < settled);
+      // A GPU's processes take seconds to start.
+      next_fault = absl::Now() + absl::Milliseconds(Below(on_gpu_ ? 1600 : 1000));
+    }
+    if (verdict.ok()) verdict = WindDown();
+    if (board_->wrong_bytes > 0) {
+      verdict = absl::DataLossError(fmt::format("{} bytes were wrong", board_->wrong_bytes.load()));
+    }
+    return SoakResult{Figures(), verdict};
+  }
+
+ private:
+  struct Worker {
+    std::unique_ptr<Process> process;
+    uint64_t loads = 0;
+    absl::Time last_load = absl::Now();  // Of any of its lives.
+  };
+
+  uint64_t Below(uint64_t end) { return random_() % end; }
+
+  absl::Status SetUp() {
+    KVD_ASSIGN_OR_RETURN(const harness::Backend backend, harness::ChooseBackend(options_.backend));
+    on_gpu_ = backend == harness::Backend::kCuda;
+    if (!options_.no_cluster) {
+      KVD_ASSIGN_OR_RETURN(cluster_, PrivateServer::Start({"--maxmemory", "24mb",
+                                                           "--maxmemory-policy", "allkeys-lru"}));
+    }
+    KVD_ASSIGN_OR_RETURN(daemon_, harness::PrivateDaemon::Create(""));
+    KVD_ASSIGN_OR_RETURN(board_, Scoreboard::Open(daemon_->folder() / "scoreboard"));
+    KVD_RETURN_IF_ERROR(StartDaemon());
+    for (size_t i = 0; i < workers_.size(); ++i) KVD_RETURN_IF_ERROR(StartWorker(i));
+    return absl::OkStatus();
+  }
+
+  // Each life has other settings, and reads what the ones before have stored.
+  absl::Status StartDaemon() {
+    const bool caches = Below(3) > 0;
+    const bool encodes = Below(2) > 0;
+    const char* const path =
+        caches && !on_gpu_ ? "staged" : std::array{"auto", "direct", "staged"}.at(Below(3));
+    std::ofstream(daemon_->folder() / "settings.yaml") << fmt::format(
+        "host_pool.size: 4MiB\ngpu_pool.cache_size: {}\ntransfer: {{path: {}, codec: {}}}\n"
+        "disk: {{path: disk, size: 16MiB}}\ncluster.addresses: [{}]\nlease_time: "
+        "500ms\nflush_time: 1s\n",
+        caches ? "1MiB" : "0", path, encodes ? "lossless" : "none",
+        cluster_ ? cluster_->address() : "");
+    return daemon_->Start();
+  }
+
+  absl::Status StartWorker(size_t index) {
+    KVD_ASSIGN_OR_RETURN(workers_[index].process,
+                         Process::Start({harness::ProgramPath("kvdepot-bench"), "soak-worker",
+                                         on_gpu_ ? "cuda" : "cpu", daemon_->socket(),
+                                         daemon_->folder() / "scoreboard", std::to_string(index),
+                                         std::to_string(random_())}));
+    return absl::OkStatus();
+  }
+
+  absl::Status Harm(bool may_restart) {
+    const size_t index = Below(workers_.size());
+    const uint64_t dice = Below(cluster_ ? 20 : 16);
+    if (dice < 4)
+      return Kill("worker_killed", *workers_[index].process, [&] { return StartWorker(index); });
+    if (dice < 9) return Freeze("worker_frozen", *workers_[index].process);
+    if (dice < 10) return Purge();
+    if (dice < 13 || (dice < 16 && !may_restart))
+      return Freeze("daemon_frozen", daemon_->process());
+    if (dice < 15) return Kill("daemon_killed", daemon_->process(), [&] { return StartDaemon(); });
+    if (dice < 16) {
+      ++faults_["daemon_stopped"];
+      KVD_RETURN_IF_ERROR(StopDaemon());
+      return StartDaemon();
+    }
+    if (dice < 18) return Freeze("cluster_frozen", cluster_->process());
+    return Kill("cluster_killed", cluster_->process(), [&] { return cluster_->Restart(); });
+  }
+
+  absl::Status Kill(const char* fault, Process& process,
+                    absl::FunctionRef<absl::Status()> restart) {
+    ++faults_[fault];
+    frozen_.erase(&process);
+    process.Signal(SIGKILL);
+    return restart();
+  }
+
+  absl::Status Freeze(const char* fault, Process& process) {
+    ++faults_[fault];
+    process.Signal(SIGSTOP);
+    frozen_[&process] = absl::Now() + absl::Milliseconds(Below(Below(1500) + 1));
+    return absl::OkStatus();
+  }
+
+  void Thaw(absl::Time now) {
+    std::erase_if(frozen_, [now](const auto& frozen) {
+      if (frozen.second <= now) frozen.first->Signal(SIGCONT);
+      return frozen.second <= now;
+    });
+  }
+
+  absl::Status Purge() {
+    Thaw(absl::InfiniteFuture());
+    ++faults_["purged"];
+    v1::Selection selection;
+    Below(4) == 0 ? selection.set_all(true) : selection.set_tenant(Below(2) == 0 ? "a" : "b");
+    const absl::Status status =
+        client::Admin({.socket = daemon_->socket()})
+            .Stream(
+                &client::Admin::Stub::Purge, selection, [](const v1::Progress&) { return true; },
+                absl::ToChronoMilliseconds(kHang));
+    // It rightly fails while the cluster is down.
+    return absl::IsDeadlineExceeded(status) ? absl::InternalError("a purge hung")
+                                            : absl::OkStatus();
+  }
+
+  absl::Status StopDaemon() {
+    frozen_.erase(&daemon_->process());
+    daemon_->process().Signal(SIGTERM);
+    daemon_->process().Signal(SIGCONT);
+    return daemon_->process().Wait(kHang) == 0
+               ? absl::OkStatus()
+               : Blame("the daemon did not stop cleanly", daemon_->process());
+  }
+
+  static absl::Status Blame(const std::string& what, const Process& process) {
+    const std::string log = process.errors();
+    return absl::InternalError(what + ". It last wrote:\n" +
+                               log.substr(log.size() - std::min<size_t>(log.size(), 2000)));
+  }
+
+  absl::Status CheckAlive() {
+    if (daemon_->process().Wait({})) return Blame("the daemon has died", daemon_->process());
+    for (size_t i = 0; i < workers_.size(); ++i) {
+      Worker& worker = workers_[i];
+      if (worker.process->Wait({}))
+        return Blame(fmt::format("worker {} has died", i), *worker.process);
+      if (std::exchange(worker.loads, board_->loads_of.at(i)) != worker.loads)
+        worker.last_load = absl::Now();
+      if (absl::Now() > worker.last_load + kHang) {
+        return Blame(fmt::format("worker {} has loaded nothing for a minute", i), *worker.process);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  void Sample() {
+    const Process::Usage usage = daemon_->process().usage();
+    private_bytes_.push_back(static_cast<double>(usage.private_bytes));
+    descriptors_.push_back(static_cast<double>(usage.descriptors));
+  }
+
+  absl::Status WindDown() {
+    Thaw(absl::InfiniteFuture());
+    workers_.clear();
+    for (const absl::Time deadline = absl::Now() + kHang;; absl::SleepFor(absl::Milliseconds(10))) {
+      KVD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, daemon_->GetStatus());
+      const v1::Holdings& held = status.holdings();
+      if (held.attachments() + held.mapped_bytes() + held.pinned_objects() + held.leases() +
+              held.pending_transfers() ==
+          0) {
+        return StopDaemon();
+      }
+      if (absl::Now() > deadline) {
+        return absl::InternalError("with no workers, the daemon still has " +
+                                   held.ShortDebugString());
+      }
+    }
+  }
+
+  // The medians of the first and of the last quarter.
+  static nlohmann::ordered_json Trend(const std::vector<double>& samples) {
+    if (samples.empty()) return nullptr;
+    const auto quarter = (std::ssize(samples) + 3) / 4;
+    return {static_cast<uint64_t>(Median({samples.begin(), samples.begin() + quarter})),
+            static_cast<uint64_t>(Median({samples.end() - quarter, samples.end()}))};
+  }
+
+  nlohmann::ordered_json Figures() const {
+    uint64_t faults = 0;
+    for (const auto& [name, count] : faults_) faults += count;
+    return {{"backend", on_gpu_ ? "cuda" : "cpu"},
+            {"seed", options_.seed},
+            {"operations", board_->loads + board_->stores},
+            {"loads", board_->loads.load()},
+            {"failed_loads", board_->failed_loads.load()},
+            {"cancelled_loads", board_->cancelled_loads.load()},
+            {"faults", faults},
+            {"faults_by_kind", faults_},
+            {"checked_bytes", board_->checked_bytes.load()},
+            {"wrong_bytes", board_->wrong_bytes.load()},
+            {"daemon_private_bytes", Trend(private_bytes_)},
+            {"daemon_descriptors", Trend(descriptors_)}};
+  }
+
+  const SoakOptions options_;
+  std::mt19937_64 random_;
+  bool on_gpu_ = false;
+  std::unique_ptr<PrivateServer> cluster_;
+  std::unique_ptr<harness::PrivateDaemon> daemon_;
+  std::shared_ptr<Scoreboard> board_;
+  std::vector<Worker> workers_;
+
+  std::map<Process*, absl::Time> frozen_;  // Until then.
+  std::map<std::string, uint64_t> faults_;
+  std::vector<double> private_bytes_;
+  std::vector<double> descriptors_;
+};
+
+}  // namespace
+
+absl::StatusOr<SoakResult> Soak(const SoakOptions& options) { return Chaos(options).Run(); }
+
+}  // namespace kvdepot::bench
