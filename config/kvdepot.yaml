@@ -34,7 +34,7 @@ transfer:
   # `direct` copies each page over the link; `staged` copies whole objects, and scatters or gathers
   # them on the GPU; `auto` chooses by the page size and by whether the worker is busy.
   path: auto
-  # `lossless` keeps bfloat16 in about 78% of its size, in every tier and over the link. Its kernels
+  # `lossless` keeps bfloat16 in about 77% of its size, in every tier and over the link. Its kernels
   # take time from a busy worker; see docs/performance.md.
   codec: none
   # Threads that copy for workers without a GPU, in each direction. The default is one for each

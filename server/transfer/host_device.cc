@@ -126,7 +126,9 @@ std::unique_ptr<Device> OpenHost(const Options& options) {
       .loads = std::make_unique<HostCopier>(Direction::kScatter, options.cpu_threads),
       .stores = std::make_unique<HostCopier>(Direction::kGather, options.cpu_threads)};
   if (options.path == Path::kStaged && options.gpu_cache_bytes > 0) {
-    const auto cache = std::make_shared<std::vector<std::byte>>(options.gpu_cache_bytes);
+    // A GPU's worth would not be in the host's budget.
+    const auto cache =
+        std::make_shared<std::vector<std::byte>>(std::min(options.gpu_cache_bytes, 256 * kMiB));
     parts.resources = cache;
     parts.cache = *cache;
     parts.drains = std::make_unique<HostCopier>(Direction::kGather, 1);
