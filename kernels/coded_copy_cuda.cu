@@ -73,7 +73,8 @@ __device__ void Escape(const Parameters& p, Place place, uint32_t chunk, uint32_
   }
 }
 
-__global__ void __launch_bounds__(kThreads) EncodeKernel(const __grid_constant__ Parameters p) {
+// Left to itself, the compiler spills registers to fit more blocks than four.
+__global__ void __launch_bounds__(kThreads, 4) EncodeKernel(const __grid_constant__ Parameters p) {
   const auto [paged, place, chunk] = WordOfThread<16>(p);
   const uint4 word = paged != nullptr ? At<uint4>(paged, 0) : uint4{};
   const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
