@@ -33,6 +33,8 @@ void TestbedOptions::AddTo(CLI::App& app) {
       ->check(CLI::Range(1, 4096));
   app.add_option("--block-tokens", shape.block_tokens, "Tokens in a block")
       ->check(CLI::Range(1, 4096));
+  app.add_option("--blocks", blocks, "The fewest blocks that the worker has")
+      ->check(CLI::Range(0, 1 << 24));
   app.add_flag("--latent", shape.latent, "One tensor in a layer, as with MLA, and not K and V");
   app.add_option("--sample", sample, "KV from bench/kv_sample.py, instead of random bytes")
       ->check(CLI::ExistingFile);
@@ -57,7 +59,7 @@ absl::StatusOr<std::unique_ptr<Testbed>> Testbed::Create(const TestbedOptions& o
   const bool on_gpu = bed->backend_ == harness::Backend::kCuda;
   bed->device_ = on_gpu ? harness::FindGpu().value_or("a GPU")
                         : fmt::format("{} CPU threads", options.threads);
-  bed->blocks_ = prompts * chunks + chunks / 4 + 1;
+  bed->blocks_ = std::max(prompts * chunks + chunks / 4 + 1, options.blocks);
   KVD_ASSIGN_OR_RETURN(bed->worker_,
                        harness::PagedWorker::Create(bed->backend_, options.shape, bed->blocks_));
   if (!options.sample.empty()) {

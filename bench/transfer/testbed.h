@@ -23,6 +23,7 @@ struct TestbedOptions {
   std::string backend = "auto";
   harness::ModelShape shape;
   uint32_t tokens = 8192;
+  size_t blocks = 0;   // The fewest that the worker has.
   std::string sample;  // A file of KV to use instead of random bytes.
   std::string path = "auto";
   std::string codec = "none";

@@ -54,7 +54,7 @@ class HostCopier final : public Copier {
   void CopyDirectly(const Part& part) const {
     kernels::StreamingWriter writer;
     for (size_t object = 0; object < part.objects.size(); ++object) {
-      ForEachSpan(part, object,
+      ForEachSpan(part, object, part.first_layer, part.layers,
                   [&](std::byte* worker, memory::Extent host) { Move(writer, worker, host); });
     }
   }

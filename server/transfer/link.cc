@@ -1,5 +1,8 @@
 #include "server/transfer/link.h"
 
+#include <algorithm>
+#include <numeric>
+
 namespace kvdepot::transfer {
 namespace {
 
@@ -9,16 +12,32 @@ constexpr uint64_t kBytesBetweenGaps = 16 * kMiB;
 constexpr size_t kTokenBytes = 128 * kKiB;
 
 // The driver works on a whole batch before any of it starts.
-constexpr size_t kLargestBatch = 256;
+constexpr size_t kLargestBatch = 512;
 
 // A batch costs a microsecond or so of CPU time for each span, which bounds its speed below this
 // length. A two-dimensional copy costs the same for any number, but takes longer to start.
 constexpr uint64_t kBatchSpanBytes = 128 * kKiB;
 constexpr size_t kFewestLatticeRuns = 16;
 
-// Beside a busy worker, an engine stalls for half a microsecond at each span of a large KV cache.
-// Two-dimensional copies on another stream go on meanwhile; batches do not.
-constexpr size_t kSideLanes = 1;
+// A copy engine remembers where a few stretches of memory lie, and beside a busy worker it stalls
+// for 0.6 us to find another. One object reaches into a stretch for each of its layers. So a batch
+// goes through a tile of neighbouring objects layer by layer, and they share each stall.
+constexpr size_t kTileObjects = 4;
+constexpr uint64_t kStretchBytes = 32 * kMiB;
+// Below this, the CPU's time for a batch costs more than the stalls do.
+constexpr uint64_t kShortestTiledSpanBytes = 32 * kKiB;
+
+int64_t FirstSlotOf(const Part& part, size_t object) {
+  return part.slots[object * part.geometry->rows_per_object];
+}
+
+// Requires that the tile is in the order of its slots.
+bool SharesStalls(const Part& part, std::span<const size_t> tile) {
+  const layout::Geometry& geometry = *part.geometry;
+  const uint64_t slots = FirstSlotOf(part, tile.back()) - FirstSlotOf(part, tile.front());
+  return tile.size() > 1 && geometry.span_bytes >= kShortestTiledSpanBytes &&
+         slots * geometry.span_bytes <= kStretchBytes;
+}
 
 }  // namespace
 
@@ -45,36 +64,47 @@ bool Link::CopiesByRow(const Part& part) {
 absl::StatusOr<Link> Link::Open(Direction direction) {
   Link link(direction);
   KVD_ASSIGN_OR_RETURN(link.stream_, cuda::MakeStream());
-  for (size_t i = 0; i < kSideLanes; ++i) {
-    Lane& lane = link.side_lanes_.emplace_back();
-    KVD_ASSIGN_OR_RETURN(lane.stream, cuda::MakeStream());
-    KVD_ASSIGN_OR_RETURN(lane.done, cuda::MakeEvent());
-  }
-  KVD_ASSIGN_OR_RETURN(link.gap_done_, cuda::MakeEvent());
   KVD_ASSIGN_OR_RETURN(link.token_on_gpu_, cuda::Allocate(kTokenBytes));
   KVD_ASSIGN_OR_RETURN(link.token_on_host_, cuda::AllocatePinned(kTokenBytes));
   return link;
 }
 
 absl::Status Link::CopyPages(const Part& part) {
-  const bool by_row = CopiesByRow(part);
-  absl::Status status;
-  for (size_t object = 0; object < part.objects.size() && status.ok(); ++object) {
-    std::byte* const whole = part.objects[object].host->contiguous_start();
-    if (by_row && whole != nullptr) {
-      status = CopyRows(part, object, whole);
-      continue;
+  std::vector<size_t> order(part.objects.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](size_t object) { return FirstSlotOf(part, object); });
+  const bool has_rows = CopiesByRow(part);
+  const auto is_whole = [&](size_t object) {
+    return part.objects[object].host->contiguous_start() != nullptr;
+  };
+  for (size_t first = 0; first < order.size(); first += kTileObjects) {
+    const auto tile = std::span(order).subspan(first, std::min(kTileObjects, order.size() - first));
+    if (has_rows && std::ranges::all_of(tile, is_whole) && !(paced_ && SharesStalls(part, tile))) {
+      for (const size_t object : tile) KVD_RETURN_IF_ERROR(CopyRows(part, object));
+    } else {
+      KVD_RETURN_IF_ERROR(CopyTile(part, tile));
     }
-    ForEachSpan(part, object, [&](std::byte* worker, memory::Extent host) {
-      if (status.ok()) status = Add(pages_, worker, host);
-    });
   }
-  // The lanes meet here anyway, so a gap that is nearly due comes now.
-  status.Update(paced_ && since_gap_ >= kBytesBetweenGaps * 3 / 4 ? LeaveGap() : Flush());
+  return Flush();
+}
+
+absl::Status Link::CopyTile(const Part& part, std::span<const size_t> objects) {
+  // Long spans may run on through the layers.
+  const size_t layers = part.geometry->span_bytes < kBatchSpanBytes ? 1 : part.layers;
+  absl::Status status;
+  for (size_t layer = 0; layer < part.layers; layer += layers) {
+    for (const size_t object : objects) {
+      ForEachSpan(part, object, part.first_layer + layer, layers,
+                  [&](std::byte* worker, memory::Extent host) {
+                    if (status.ok()) status = Add(pages_, worker, host);
+                  });
+    }
+  }
   return status;
 }
 
-absl::Status Link::CopyRows(const Part& part, size_t object, std::byte* host) {
+absl::Status Link::CopyRows(const Part& part, size_t object) {
+  std::byte* const host = part.objects[object].host->contiguous_start();
   const layout::Geometry& geometry = *part.geometry;
   const auto [paged_pitch, packed_pitch, runs_per_layer] =
       geometry.lattice.value_or(layout::Geometry::Lattice{});
@@ -85,26 +115,16 @@ absl::Status Link::CopyRows(const Part& part, size_t object, std::byte* host) {
     if (rows.Skips(rows.slots[row])) continue;
     std::byte* const paged = rows.PagedAddress(strip, rows.slots[row], 0);
     std::byte* const packed = host + rows.OffsetInChunk(strip, row, 0);
-    KVD_ASSIGN_OR_RETURN(cudaStream_t lane, NextLane());
     if (direction_ == Direction::kScatter) {
       KVD_CUDA(cudaMemcpy2DAsync(paged, paged_pitch, packed, packed_pitch, strip.run_bytes, runs,
-                                 cudaMemcpyHostToDevice, lane));
+                                 cudaMemcpyHostToDevice, stream()));
     } else {
       KVD_CUDA(cudaMemcpy2DAsync(packed, packed_pitch, paged, paged_pitch, strip.run_bytes, runs,
-                                 cudaMemcpyDeviceToHost, lane));
+                                 cudaMemcpyDeviceToHost, stream()));
     }
     KVD_RETURN_IF_ERROR(Count(runs * strip.run_bytes));
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<cudaStream_t> Link::NextLane() {
-  const size_t turn = rows_since_flush_++;
-  const size_t lane = turn % (side_lanes_.size() + 1);
-  if (lane == 0) return stream();
-  cudaStream_t side = side_lanes_[lane - 1].stream.get();
-  if (turn == lane) KVD_CUDA(cudaStreamWaitEvent(side, gap_done_.get()));
-  return side;
 }
 
 absl::Status Link::CopyObject(std::byte* gpu, const memory::Allocation& host, uint64_t offset,
@@ -144,25 +164,17 @@ absl::Status Link::LeaveGap() {
     KVD_CUDA(cudaMemcpyAsync(token_on_gpu_.get(), token_on_host_.get(), kTokenBytes,
                              cudaMemcpyHostToDevice, stream()));
   }
-  KVD_CUDA(cudaEventRecord(gap_done_.get(), stream()));
   return absl::OkStatus();
 }
 
 absl::Status Link::Flush() {
   absl::Status status = pages_.Submit(stream());
   status.Update(objects_.Submit(stream()));
-  KVD_RETURN_IF_ERROR(status);
-  const size_t rows = std::exchange(rows_since_flush_, 0);
-  for (size_t i = 0; i < side_lanes_.size() && i + 1 < rows; ++i) {
-    KVD_CUDA(cudaEventRecord(side_lanes_[i].done.get(), side_lanes_[i].stream.get()));
-    KVD_CUDA(cudaStreamWaitEvent(stream(), side_lanes_[i].done.get()));
-  }
-  return absl::OkStatus();
+  return status;
 }
 
 absl::Status Link::Synchronize() {
   Flush().IgnoreError();  // What cannot be enqueued touches nothing.
-  for (const Lane& lane : side_lanes_) KVD_CUDA(cudaStreamSynchronize(lane.stream.get()));
   KVD_CUDA(cudaStreamSynchronize(stream()));
   return absl::OkStatus();
 }

@@ -4,7 +4,7 @@
 
 #include <absl/status/statusor.h>
 
-#include <vector>
+#include <span>
 
 #include "server/transfer/copy_batch.h"
 
@@ -23,7 +23,7 @@ class Link {
   cudaStream_t stream() const { return stream_.get(); }
   void SetPaced(bool paced) { paced_ = paced; }
 
-  // Whether CopyPages would take each row, through all layers, in one two-dimensional copy.
+  // Whether CopyPages can take each row, through all layers, in one two-dimensional copy.
   static bool CopiesByRow(const Part& part);
 
   // Straight between the worker's pages and the objects. Requires that they are not coded.
@@ -37,33 +37,25 @@ class Link {
   absl::Status Synchronize();
 
  private:
-  struct Lane {
-    cuda::Stream stream;
-    cuda::Event done;
-  };
-
   explicit Link(Direction direction)
       : direction_(direction),
         pages_(direction, /*one_allocation=*/false),
         objects_(direction, /*one_allocation=*/true) {}
 
   absl::Status Add(CopyBatch& batch, std::byte* gpu, memory::Extent host);
-  absl::Status CopyRows(const Part& part, size_t object, std::byte* host);
-  absl::StatusOr<cudaStream_t> NextLane();
+  absl::Status CopyRows(const Part& part, size_t object);
+  absl::Status CopyTile(const Part& part, std::span<const size_t> objects);
   // Leaves a gap if one is due after these bytes.
   absl::Status Count(uint64_t bytes);
   absl::Status LeaveGap();
 
   Direction direction_;
   cuda::Stream stream_;
-  std::vector<Lane> side_lanes_;  // They take turns with the stream at two-dimensional copies.
-  size_t rows_since_flush_ = 0;
   CopyBatch pages_;
   CopyBatch objects_;
 
   bool paced_ = false;
   uint64_t since_gap_ = 0;
-  cuda::Event gap_done_;
   cuda::DeviceMemory token_on_gpu_;
   cuda::PinnedMemory token_on_host_;
 };

@@ -79,20 +79,20 @@ struct Piece {
   bool awaited = false;  // The worker's stream may be waiting for it.
 };
 
-// Calls visit(worker_address, host_extent) for each run of one of a part's objects that is
-// contiguous on both sides. Requires that it is not coded.
+// Calls visit(worker_address, host_extent) for each run of some layers of one of a part's objects
+// that is contiguous on both sides. Requires that it is not coded.
 template <typename Visitor>
-void ForEachSpan(const Part& part, size_t object, Visitor visit) {
+void ForEachSpan(const Part& part, size_t object, size_t first_layer, size_t layers,
+                 Visitor visit) {
   const layout::Geometry& geometry = *part.geometry;
   const kernels::Rows rows = geometry.RowsOf(&part.slots[object * geometry.rows_per_object], 1, 0);
   const memory::Allocation& host = *part.objects[object].host;
-  kernels::ForEachRun(
-      geometry.StripsOf(part.first_layer, part.layers), rows, [&](kernels::Run run) {
-        host.ForEachExtent(run.packed_offset, run.bytes, [&](memory::Extent extent) {
-          visit(run.paged, extent);
-          run.paged += extent.size();
-        });
-      });
+  kernels::ForEachRun(geometry.StripsOf(first_layer, layers), rows, [&](kernels::Run run) {
+    host.ForEachExtent(run.packed_offset, run.bytes, [&](memory::Extent extent) {
+      visit(run.paged, extent);
+      run.paged += extent.size();
+    });
+  });
 }
 
 }  // namespace kvdepot::transfer
