@@ -1,5 +1,6 @@
 import gc
 import hashlib
+import math
 import pickle
 import struct
 import threading
@@ -116,13 +117,48 @@ def test_a_missing_daemon_is_a_miss_until_it_returns(daemon):
         store(client)
 
 
+def test_a_flood_of_unique_prompts_never_blocks_and_what_is_shed_is_counted(daemon):
+    cache = noise((2, 4, 16, 32, 1024), torch.bfloat16, "cpu")  # 2 MiB a block.
+    groups = [EngineGroup([Layer("only", cache, AXES)], 16)]
+    prompts = [kvdepot.keys_from_tokens([number] * 64, 16) for number in range(800)]
+    with Client(MODEL, groups, socket=daemon.socket) as client:
+        client.wait_until_attached(30)
+        with daemon.frozen():  # No store can end, so a call that waited would hang.
+            stores = [client.store(keys, [range(4)], timeout=600) for keys in prompts]
+            assert not any(each.done() for each in stores)
+        outcomes = [each.wait() for each in stores]
+    assert {(each.error, each.stored_objects + each.shed_objects) for each in outcomes} == {
+        (None, 4)
+    }
+    shed = sum(each.shed_objects for each in outcomes)
+    assert 0 < shed < 4 * len(prompts)
+    assert daemon.status()["counters"]["shed_objects"] == shed
+    daemon.holds(pending_transfers=0, mapped_bytes=0)
+
+
 def test_other_threads_run_during_a_wait(daemon):
     with attach(daemon, new_cache()) as client, daemon.frozen():
         load = client.load(KEYS, [[1, 2, 3]], timeout=120)
         canceller = threading.Timer(0.1, load.cancel)
         canceller.start()
-        assert load.done(within=60)
+        assert load.done(timeout=60)
         assert load.wait().error.code == "CANCELLED"
+
+
+def test_an_infinite_timeout_waits(daemon):
+    with daemon.frozen_for(0.3):
+        client = Client(
+            MODEL,
+            [EngineGroup([Layer("only", new_cache(), AXES)], 4)],
+            socket=daemon.socket,
+            lookup_timeout=60,
+        )
+        client.wait_until_attached(math.inf)
+    with client:
+        with daemon.frozen_for(0.3):
+            assert client.lookup(KEYS).done(math.inf)
+        with daemon.frozen_for(0.3):
+            assert client.store(KEYS, [[1, 2, 3]]).done(math.inf)
 
 
 def test_a_forgotten_client_detaches(daemon):

@@ -53,7 +53,9 @@ def test_a_result_outlives_its_blocks_and_its_outputs(device):
         outputs.discard(run_step(outputs, [ScheduledRequest("a", blocks, 0, hit)], first))
         wants_prefix = chance.random() < 0.7
         reused = {name: rows.clone() for name, rows in second.items()}
-        step = run_step(outputs, [ScheduledRequest("a", blocks, hit, tokens, wants_prefix)], reused)
+        step = run_step(
+            outputs, [ScheduledRequest("a", blocks, hit, tokens, hit=wants_prefix)], reused
+        )
         for rows in reused.values():
             rows.zero_()
         expected[step] = (first, 0, hit * wants_prefix), (second, 0, tokens)

@@ -165,7 +165,7 @@ def test_a_store_that_was_held_back_does_not_outlast_a_sleep(start, start_engine
 
 @pytest.mark.parametrize("killed", [True, False], ids=["killed", "frozen"])
 def test_the_daemon_is_lost_in_the_middle_of_the_pass(start, daemon, killed):
-    engine = start(HYBRID, settings={"timeout": 60 if killed else 1}, **OVERLAPPED)
+    engine = start(HYBRID, settings={"transfer_timeout": 60 if killed else 1}, **OVERLAPPED)
     engine.may_misread = True
     request = engine.add_hit(LONGER, new_tokens=5)
     with daemon.frozen_for(0.5, then_killed=True) if killed else daemon.frozen():
@@ -177,10 +177,10 @@ def test_the_daemon_is_lost_in_the_middle_of_the_pass(start, daemon, killed):
 
 
 def test_a_daemon_that_froze_while_writing_keeps_only_those_blocks(start, monkeypatch):
-    engine = start(settings={"timeout": 1})
+    engine = start(settings={"transfer_timeout": 1})
     pool = engine.scheduler.kv_cache_manager.block_pool
     with monkeypatch.context() as patch:
-        patch.setattr(kvdepot.Operation, "done", lambda self, within=0: not self._layers)
+        patch.setattr(kvdepot.Operation, "done", lambda self, timeout=0: not self._layers)
         request = engine.add_hit(PROMPT)
         engine.step_until(request.is_finished)
         engine.step_until(lambda: len(engine.scheduler.connector._scheduler.pins) == 1)

@@ -125,8 +125,8 @@ def test_a_token_chooses_the_tenant(start_engine, daemon, tmp_path):
     [
         ({"settings": {"lookup_timeout": 0}}, "'lookup_timeout' must be from"),
         ({"settings": {"sockett": "a"}}, "no setting 'sockett'; did you mean 'socket'"),
-        ({"settings": {"timeout": "5"}}, "'timeout' is a str; make it a float"),
-        ({"settings": {"timeout": 0}}, "must be from 0.001 to 600"),
+        ({"settings": {"transfer_timeout": "5"}}, "'transfer_timeout' is a str; make it a float"),
+        ({"settings": {"transfer_timeout": 0}}, "must be from 0.001 to 600"),
         ({"settings": {"chunk_tokens": 24}}, "must be a multiple of 16"),
         ({"prefix_caching_hash_algo": "xxhash"}, "need a cryptographic hash, not xxhash"),
         ({"layers": (FULL, managers.MambaManager.layer_config(STATE))}, "--enable-prefix-caching"),

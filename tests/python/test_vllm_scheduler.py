@@ -1,8 +1,10 @@
 """vLLM's scheduler drives the connector. The pretend model checks all KV before it uses it."""
 
 import random
+import time
 
 import pytest
+from support.daemon import eventually
 from support.engine import FULL, LOCAL, MAMBA, MLA, SPEC, WINDOW
 from vllm.v1.request import RequestStatus
 
@@ -124,7 +126,7 @@ def test_a_preempted_request_resumes_from_the_cache(start_engine):
 @pytest.mark.parametrize("ending", ["abort", "preemption", "window"])
 def test_blocks_are_not_reused_under_a_store(start_engine, daemon, ending):
     layers = HYBRID if ending == "window" else (FULL, FULL)
-    engine = start_engine(layers, blocks=80, role="kv_producer", settings={"timeout": 120})
+    engine = start_engine(layers, blocks=80, role="kv_producer", settings={"transfer_timeout": 120})
     with daemon.frozen():
         request = engine.add(PROMPT, new_tokens=50)
         engine.step_until(lambda: request.num_output_tokens > 0)
@@ -148,7 +150,7 @@ def test_an_abort_releases_its_lease(start_engine, daemon):
 
 
 def test_an_abort_during_a_load(start_engine, daemon):
-    engine = start_engine(settings={"timeout": 120})
+    engine = start_engine(settings={"transfer_timeout": 120})
     engine.hit(PROMPT)
     request = start_loading(engine, daemon)
     with daemon.frozen():
@@ -198,18 +200,32 @@ def test_the_daemon_is_killed_during_a_load_and_returns(start_engine, daemon):
     assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, 128]
 
 
-def test_an_engine_starts_and_serves_without_a_daemon(start_engine, daemon):
+def test_an_engine_starts_without_a_daemon_and_caches_once_it_comes(start_engine, daemon):
     daemon.kill()
     engine = start_engine()
     assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, 0]
     assert engine.stats == {"failed_lookups": 2}
+    daemon.start()
+    eventually(lambda: engine.hit(PROMPT) == 128)
+
+
+def test_an_engine_starts_beside_a_frozen_daemon_and_caches_once_it_goes_on(start_engine, daemon):
+    with daemon.frozen():
+        engine = start_engine()
+        start = time.monotonic()
+        assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, 0]
+        assert time.monotonic() - start < 5
+    assert engine.stats == {"failed_lookups": 2}
+    eventually(lambda: engine.hit(PROMPT) == 128)
 
 
 def test_a_frozen_daemon_is_a_miss(start_engine, daemon):
-    engine = start_engine(settings={"timeout": 0.5})
+    engine = start_engine(settings={"transfer_timeout": 0.5})
     engine.hit(PROMPT)
     with daemon.frozen():
+        start = time.monotonic()
         assert engine.hit(PROMPT) == 0
+        assert time.monotonic() - start < 5
         assert engine.hit(PROMPT[:20], new_tokens=30) == 0
     assert engine.stats["failed_stores"] == 1
 

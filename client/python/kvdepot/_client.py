@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from kvdepot import _native
 from kvdepot._layout import EngineGroup, describe, in_order, tensors_of
-from kvdepot._results import Lookup, Operation
+from kvdepot._results import Lookup, Operation, patience
 
 if TYPE_CHECKING:
     import torch
@@ -115,7 +115,7 @@ class Client:
 
     def wait_until_attached(self, timeout: float = 10.0) -> None:
         """Raises `Error` with the reason if it is not; early, if the daemon refuses the layout."""
-        self._client.wait_until_attached(float(timeout))
+        self._client.wait_until_attached(patience(timeout))
 
     def lookup(self, keys: Sequence[bytes]) -> Lookup:
         """Finds and leases the longest usable prefix. Leave out chunks that the engine holds."""

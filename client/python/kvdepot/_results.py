@@ -7,6 +7,11 @@ from kvdepot import _native
 from kvdepot._error import Error
 
 
+def patience(seconds: float) -> float:
+    """Infinity would overflow the C++ clocks, and so not wait at all."""
+    return min(float(seconds), 1e9)
+
+
 @dataclass(frozen=True)
 class Hit:
     """The longest prefix that every rank can resume from."""
@@ -37,9 +42,9 @@ class Lookup:
     def __init__(self, lookup: _native.Lookup) -> None:
         self._lookup = lookup
 
-    def done(self, within: float = 0.0) -> bool:
-        """Whether it has ended, or does so within that many seconds."""
-        return self._lookup.wait_for(float(within))
+    def done(self, timeout: float = 0.0) -> bool:
+        """Whether it has ended, or does so within `timeout` seconds. It goes on either way."""
+        return self._lookup.wait_for(patience(timeout))
 
     def wait(self) -> Hit:
         return Hit(*self._lookup.result())
@@ -64,12 +69,12 @@ class Operation:
         self._layers = layers  # A store has none.
         self._current_stream = current_stream
 
-    def done(self, within: float = 0.0) -> bool:
-        """Whether it has ended, or does so within that many seconds."""
-        return self._operation.wait_for(float(within))
+    def done(self, timeout: float = 0.0) -> bool:
+        """Whether it has ended, or does so within `timeout` seconds. It goes on either way."""
+        return self._operation.wait_for(patience(timeout))
 
     def wait(self) -> Outcome:
-        while not self.done(within=0.5):
+        while not self.done(timeout=0.5):
             pass  # Lets Python handle a KeyboardInterrupt.
         return Outcome(*self._operation.result())
 

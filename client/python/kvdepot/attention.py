@@ -6,14 +6,14 @@ from contextlib import closing
 import torch
 
 from kvdepot import Client, Error, Operation
-from kvdepot.kernels import AttentionState, gather_kv, merge_attn_states
+from kvdepot.kernels import AttentionState, gather_kv, merge_attention_states
 
 __all__ = ["attend_to_prefix"]
 
 
 def attend_to_prefix(
     client: Client,
-    keys: Sequence[bytes],
+    chunk_keys: Sequence[bytes],
     queries: torch.Tensor,
     key_cache: torch.Tensor,
     value_cache: torch.Tensor,
@@ -22,7 +22,7 @@ def attend_to_prefix(
     group: int = 0,
     scale: float | None = None,
 ) -> AttentionState:
-    """Attention of [tokens, heads, dim] queries over every token of the chunks `keys`, in float32.
+    """Attention of [tokens, heads, dim] queries over every token under `chunk_keys`, in float32.
 
     The prefix passes through `blocks`, which are free blocks of the client's engine group `group`;
     half of them load while the other half is attended to. The two caches view one layer of that
@@ -39,13 +39,14 @@ def attend_to_prefix(
         queries.new_zeros((tokens, heads, value_cache.shape[3]), dtype=torch.float32),
         queries.new_full((heads, tokens), -torch.inf, dtype=torch.float32),
     )
-    with closing(_load_in_pieces(client, keys, group, blocks)) as pieces:
+    with closing(_load_in_pieces(client, chunk_keys, group, blocks)) as pieces:
         for filled in pieces:
             piece_slots = slots[filled].flatten()
             piece_keys = queries.new_empty((len(piece_slots), kv_heads, key_cache.shape[3]))
             piece_values = queries.new_empty((len(piece_slots), kv_heads, value_cache.shape[3]))
             gather_kv(piece_keys, piece_values, key_cache, value_cache, piece_slots)
-            merge_attn_states(total, _attend(queries, piece_keys, piece_values, scale), out=total)
+            piece = _attend(queries, piece_keys, piece_values, scale)
+            merge_attention_states(total, piece, out=total)
     return total
 
 

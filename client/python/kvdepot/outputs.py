@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -26,6 +26,7 @@ class ScheduledRequest:
     blocks: Sequence[int]  # From the start of the prompt.
     start: int  # Tokens that it had before this step.
     tokens: int  # Tokens that it computes in this step.
+    _: KW_ONLY
     hit: bool = False  # Whether those it had came from a cache, so that it needs their rows too.
 
 

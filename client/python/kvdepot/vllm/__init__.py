@@ -1,4 +1,4 @@
-"""kvdepot for vLLM; see docs/vllm.md. Only the module `connector` imports vLLM."""
+"""kvdepot for vLLM; see docs/vllm.md. Importing this does not import vLLM."""
 
 from kvdepot.vllm._layout import engine_groups
 

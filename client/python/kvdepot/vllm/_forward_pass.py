@@ -36,7 +36,7 @@ class ForwardPass:
         """
         loaded = []
         for job, load in self._loads.items():
-            if not load.done(within=max(self._deadline - time.monotonic(), 0)):
+            if not load.done(timeout=max(self._deadline - time.monotonic(), 0)):
                 load.cancel()
             elif load.wait().error is None and not self._unawaited:
                 loaded.append(job)

@@ -16,14 +16,17 @@ _ATTENTION: tuple[AxisRole, ...] = ("page", "head", "slot", "channel")
 _OPAQUE: tuple[AxisRole, ...] = ("page", "channel", "channel", "channel")
 
 
-def engine_groups(kv_caches: Mapping[str, torch.Tensor], config: Any = None) -> list[EngineGroup]:
+def engine_groups(
+    kv_caches: Mapping[str, torch.Tensor], kv_cache_config: Any = None
+) -> list[EngineGroup]:
     """Describes vLLM's [block, head, token, content] tensors, given its KVCacheConfig.
 
     Without a config, all layers are one group of full attention. Raises ValueError, naming the
     class or the layer, for whatever it does not understand.
     """
-    if config is not None:
-        return [_describe(group, kv_caches, config.num_blocks) for group in cached_groups(config)]
+    if kv_cache_config is not None:
+        blocks = kv_cache_config.num_blocks
+        return [_describe(group, kv_caches, blocks) for group in cached_groups(kv_cache_config)]
     layers = [Layer(name, _tensor_of(name, kv_caches), _ATTENTION) for name in kv_caches]
     sizes = {tensor.shape[2] for tensor in kv_caches.values()}
     if len(sizes) != 1:

@@ -35,7 +35,7 @@ class Lookups:
             self.drop(request_id)
             entry = _Entry(self._client.lookup(keys), keys, time.monotonic())
             self._entries[request_id] = entry
-            entry.lookup.done(within=_PATIENCE)
+            entry.lookup.done(timeout=_PATIENCE)
         return entry.lookup.wait() if entry.lookup.done() else None
 
     def take(self, request_id: str) -> Hit:

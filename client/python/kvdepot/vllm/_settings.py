@@ -16,7 +16,7 @@ class Settings:
     revision: str = ""
     adapter_revisions: dict[str, str] = field(default_factory=dict)
     chunk_tokens: int = 0
-    timeout: float = 10.0
+    transfer_timeout: float = 10.0
     lookup_timeout: float = 0.5
     virtual_memory: bool = False
     by_layer: bool = False
@@ -35,7 +35,7 @@ class Settings:
                     f"{kind.__name__}"
                 )
         settings = cls(**given)
-        for name in ("timeout", "lookup_timeout"):
+        for name in ("transfer_timeout", "lookup_timeout"):
             if not 0.001 <= getattr(settings, name) <= 600:
                 raise ValueError(f"kvdepot's setting {name!r} must be from 0.001 to 600 seconds")
         if settings.token and settings.token_file:

@@ -192,7 +192,7 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         groups = groups_of_rank(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._worker = Worker(partial(self._connect, groups), self._settings.timeout)
+        self._worker = Worker(partial(self._connect, groups), self._settings.transfer_timeout)
 
     def on_kv_cache_ready(self) -> None:
         self._worker.attach()
