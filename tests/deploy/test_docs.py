@@ -24,6 +24,9 @@ CANNOT_RUN_HERE = re.compile(
     )
 )
 
+# A suite's name starts with its area.
+TEST_NAME = re.compile(r"`((?:Cli|Client|Faults|Kernels|Layout|Tiers)[A-Z]\w*\.[A-Z]\w+|test_\w+)`")
+
 SANDBOX = """
 mkdir -p -m 700 /tmp/kvdepot-$(id -u)
 mount -t tmpfs -o mode=700 none /tmp/kvdepot-$(id -u)
@@ -61,3 +64,27 @@ def test_every_link_within_the_repository_has_its_file():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)# ]+)[)#]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def names_of_tests():
+    names = set()
+    for file in ROOT.glob("tests/**/*.cc"):
+        found = re.findall(r"^TEST(?:_[FP])?\(\s*(\w+),\s*(\w+)\)", file.read_text(), re.MULTILINE)
+        names.update(map(".".join, found))
+    for file in ROOT.glob("tests/**/test_*.py"):
+        names.update(re.findall(r"^def (test_\w+)", file.read_text(), re.MULTILINE))
+    return names
+
+
+def test_every_test_that_a_page_names_exists():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    named = set(TEST_NAME.findall(text))
+    assert named - names_of_tests() == set()
+
+
+def test_every_failure_case_names_a_test():
+    table = (ROOT / "docs/failure-cases.md").read_text().split("\n## ")[0]
+    rows = re.findall(r"^\| (\d+) \|.*\|(.*)\|$", table, re.MULTILINE)
+    assert [int(number) for number, _ in rows] == list(range(1, max(len(rows), 38) + 1))
+    for number, tests in rows:
+        assert len(TEST_NAME.findall(tests)) == tests.count("`") / 2 > 0, number
