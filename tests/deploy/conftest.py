@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,11 @@ def run(*command, **options):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as page:
+        return page.read().decode()
 
 
 def eventually(probe, seconds=60):

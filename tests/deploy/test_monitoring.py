@@ -3,19 +3,13 @@
 import json
 import re
 import urllib.parse
-import urllib.request
 
 import pytest
 import yaml
-from conftest import ROOT, eventually, run
+from conftest import ROOT, eventually, get, run
 
 MONITORING = ROOT / "deploy/monitoring"
 METRIC = re.compile(r"\bkvdepot_[a-z_]+")
-
-
-def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as page:
-        return page.read().decode()
 
 
 @pytest.fixture
