@@ -8,6 +8,7 @@ Command AddTransfer(CLI::App& parent);
 Command AddLatency(CLI::App& parent);
 Command AddOverlap(CLI::App& parent);
 Command AddLookup(CLI::App& parent);
+Command AddScale(CLI::App& parent);
 Command AddStart(CLI::App& parent);
 Command AddSoak(CLI::App& parent);
 Command AddSoakWorker(CLI::App& parent);

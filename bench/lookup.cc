@@ -91,7 +91,7 @@ class LookupTrial {
     }
     for (size_t i = 0; i < kCallsInRound; ++i) {
       const harness::Stopwatch watch;
-      KVD_RETURN_IF_ERROR(client_->Lookup({}).get().error);
+      KVD_RETURN_IF_ERROR(client_->Lookup({}).get().status);
       empty_lookups_.push_back(watch.seconds() * 1e6);
     }
     return absl::OkStatus();
@@ -105,14 +105,14 @@ class LookupTrial {
       const harness::Stopwatch watch;
       const Hit hit = client_->Lookup(keys).get();
       lookups_.push_back(watch.seconds() * 1e6);
-      KVD_RETURN_IF_ERROR(hit.error);
+      KVD_RETURN_IF_ERROR(hit.status);
       if (hit.chunks != keys.size()) {
         return absl::DataLossError(fmt::format("{} of {} keys hit", hit.chunks, keys.size()));
       }
       leases.push_back(hit.lease);
     }
     for (const uint64_t lease : leases) client_->Release(lease);
-    return client_->Lookup({}).get().error;  // Or the releases would slow the empty calls down.
+    return client_->Lookup({}).get().status;  // Or the releases would slow the empty calls down.
   }
 
   const LookupOptions options_;

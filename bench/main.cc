@@ -9,10 +9,10 @@ int Main(int argc, char** argv) {
   CLI::App app("Measures kvdepot beside the hardware's limit, and checks every byte.",
                "kvdepot-bench");
   app.set_version_flag("--version", KVDEPOT_VERSION);
-  const std::array commands = {AddTransfer(app),   AddLatency(app), AddOverlap(app),
-                               AddLookup(app),     AddStart(app),   AddSoak(app),
-                               AddSoakWorker(app), AddKernels(app), AddReplay(app),
-                               AddDisk(app),       AddCluster(app)};
+  const std::array commands = {AddTransfer(app), AddLatency(app),    AddOverlap(app),
+                               AddLookup(app),   AddScale(app),      AddStart(app),
+                               AddSoak(app),     AddSoakWorker(app), AddKernels(app),
+                               AddReplay(app),   AddDisk(app),       AddCluster(app)};
   return RunCommand(app, commands, argc, argv);
 }
 

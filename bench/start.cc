@@ -26,7 +26,7 @@ absl::StatusOr<nlohmann::ordered_json> TimeStart(const std::string& size) {
     if (!figures.contains("serving_s")) figures["serving_s"] = watch.seconds();
     const v1::HostPoolStatus& pool = status->host_pool();
     if (!pool.error().empty()) break;
-    if ((gpu.ok() ? pool.pinned_bytes() : pool.ready_bytes()) == pool.capacity_bytes()) {
+    if ((gpu.ok() ? pool.page_locked_bytes() : pool.ready_bytes()) == pool.capacity_bytes()) {
       figures[gpu.ok() ? "pinned_s" : "touched_s"] = watch.seconds();
       return figures;
     }

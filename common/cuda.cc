@@ -2,14 +2,43 @@
 
 #include <absl/strings/escaping.h>
 
+#include <algorithm>
+#include <array>
+#include <atomic>
 #include <string_view>
 
 namespace kvdepot::cuda {
 namespace {
 
-absl::Status Failure(bool out_of_memory, std::string_view call, const char* reason) {
-  return {out_of_memory ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
-          fmt::format("{} failed: {}", call.substr(0, call.find('(')), reason)};
+// Not cudaErrorUnknown, which a worker's bad handle can cause.
+constexpr std::array kFatalErrors = {cudaErrorAssert,
+                                     cudaErrorContained,
+                                     cudaErrorECCUncorrectable,
+                                     cudaErrorExternalDevice,
+                                     cudaErrorHardwareStackError,
+                                     cudaErrorIllegalAddress,
+                                     cudaErrorIllegalInstruction,
+                                     cudaErrorInvalidAddressSpace,
+                                     cudaErrorInvalidPc,
+                                     cudaErrorLaunchFailure,
+                                     cudaErrorLaunchTimeout,
+                                     cudaErrorMisalignedAddress,
+                                     cudaErrorMpsClientTerminated,
+                                     cudaErrorNvlinkUncorrectable};
+
+std::atomic<void (*)(const absl::Status&)>& FatalErrorHandler() {
+  static std::atomic<void (*)(const absl::Status&)> handler;
+  return handler;
+}
+
+// The runtime and the driver number these errors alike.
+absl::Status Failure(int error, std::string_view call, const char* reason) {
+  absl::Status status(error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                                         : absl::StatusCode::kInternal,
+                      fmt::format("{} failed: {}", call.substr(0, call.find('(')), reason));
+  const auto handler = FatalErrorHandler().load();
+  if (handler != nullptr && std::ranges::count(kFatalErrors, error) > 0) handler(status);
+  return status;
 }
 
 }  // namespace
@@ -18,9 +47,9 @@ absl::Status Check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return absl::OkStatus();
   (void)cudaGetLastError();  // Or the next launch on this thread would report it again.
   if (error == cudaErrorInsufficientDriver) {
-    return Failure(false, call, "there is no NVIDIA driver, or it is too old for this build");
+    return Failure(error, call, "there is no NVIDIA driver, or it is too old for this build");
   }
-  return Failure(error == cudaErrorMemoryAllocation, call, cudaGetErrorString(error));
+  return Failure(error, call, cudaGetErrorString(error));
 }
 
 absl::Status Check(CUresult error, const char* call) {
@@ -29,8 +58,10 @@ absl::Status Check(CUresult error, const char* call) {
   if (void* describe = FindInDriver("cuGetErrorString")) {
     (void)reinterpret_cast<decltype(&cuGetErrorString)>(describe)(error, &reason);
   }
-  return Failure(error == CUDA_ERROR_OUT_OF_MEMORY, call, reason != nullptr ? reason : "unknown");
+  return Failure(error, call, reason != nullptr ? reason : "unknown");
 }
+
+void OnFatalError(void (*handler)(const absl::Status& error)) { FatalErrorHandler() = handler; }
 
 void* FindInDriver(const char* function) {
   constexpr unsigned kInterfaceVersion = 12080;

@@ -30,6 +30,10 @@ namespace kvdepot::cuda {
 absl::Status Check(cudaError_t error, const char* call);
 absl::Status Check(CUresult error, const char* call);
 
+// From now on, Check gives `handler` each error that leaves the process's context unusable for
+// good.
+void OnFatalError(void (*handler)(const absl::Status& error));
+
 // Null if there is no such function, or no driver.
 void* FindInDriver(const char* function);
 

@@ -14,6 +14,9 @@ inline constexpr uint64_t kGiB = 1024 * kMiB;
 namespace limits {
 
 inline constexpr int kMessageBytes = 16 * kMiB;
+inline constexpr size_t kMessageFields =
+    256 * kKiB;                                      // At every depth, a packed list counting once.
+inline constexpr size_t kMessageNumbers = 4 * kMiB;  // In packed lists.
 inline constexpr size_t kNameBytes = 1024;
 inline constexpr size_t kAttributes = 64;
 
@@ -31,7 +34,8 @@ inline constexpr uint64_t kObjectBytes = kGiB;
 
 inline constexpr size_t kKeys = 65536;
 inline constexpr uint64_t kTransferTokens = 2 * kMiB;
-inline constexpr uint32_t kPendingTransfers = 256;  // For each attachment.
+inline constexpr uint64_t kTransferAddresses = 16 * kMiB;  // See Operation::CountAddresses.
+inline constexpr uint32_t kPendingTransfers = 256;         // For each attachment.
 inline constexpr uint32_t kDefaultTimeoutMs = 30'000;
 inline constexpr uint32_t kTimeoutMs = 600'000;
 

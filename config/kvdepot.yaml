@@ -20,7 +20,7 @@ host_pool:
 gpu_pool:
   # Staging memory on each GPU in use. On a nearly full GPU the daemon takes less, down to 8MiB.
   # Its CUDA context takes about 600MiB more.
-  size: 256MiB
+  staging_size: 256MiB
   # More memory on each, which keeps the objects that were used last. They load at the speed of the
   # GPU's memory, and a store that fits frees the worker's blocks before it crosses the link.
   cache_size: 0
@@ -64,9 +64,9 @@ cluster:
   timeout: 1s
 
 # How long a lookup may fetch from those tiers, if its caller waits that long.
-fetch_time: 2s
+fetch_timeout: 2s
 # How long a clean stop may write the host pool to them.
-flush_time: 20s
+flush_timeout: 20s
 
 # Without these, only the daemon's own user can use it. See shared-machine.yaml.
 access:

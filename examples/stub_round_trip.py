@@ -42,7 +42,7 @@ with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as descriptors:
     stream = stub.Attach(
         cache_pb2.AttachRequest(
             namespace=cache_pb2.Namespace(model="stub example", revision="1"),
-            regions=[layout_pb2.Region(memfd=layout_pb2.MemfdRegion(file_descriptor=0))],
+            regions=[layout_pb2.Region(memfd=layout_pb2.MemfdRegion(descriptor_index=0))],
             layout=layout_pb2.Layout(layers=[layer]),
             descriptor_ticket=ticket,
         )

@@ -12,6 +12,7 @@ may_include() {
 
 check_dependencies() {
   local kernels='kernels|kvdepot/(element|kernels)\.h' wire='proto|kvdepot/v1|grpc/'
+  local client='kvdepot/(client|keys|operation|shared_memory)\.h'
   may_include common common
   may_include kernels "$kernels"
   may_include server/layout "$kernels"
@@ -23,7 +24,11 @@ check_dependencies() {
   may_include server/config 'server/(depot/options|tiers)'
   may_include server/doctor 'server/(config|tiers|transfer)'
   may_include server/service "$wire|server/(config|depot|doctor)"
-  may_include client "$wire|kvdepot/(client|kernels|keys|operation|shared_memory)\.h"
+  may_include server/main.cc 'server/(config|service)'
+  may_include client/cpp "$wire|$client"
+  may_include client/harness "$wire|$client|client/cpp"
+  may_include client/cli "$wire|$client|client/(cpp|harness)"
+  may_include client/python "$client|kvdepot/kernels\.h"
 }
 
 lint() {

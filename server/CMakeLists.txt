@@ -25,8 +25,8 @@ kvdepot_library(transfer
 add_subdirectory(tiers)
 
 kvdepot_library(depot
-  SOURCES depot/depot.cc depot/devices.cc depot/drain.cc depot/ledger.cc depot/load.cc
-          depot/operation.cc depot/registry.cc depot/store.cc depot/waiting_room.cc
+  SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc
+          depot/operation.cc depot/registry.cc depot/store.cc depot/waiting_room.cc depot/write_back.cc
           depot/lower/fetch.cc depot/lower/generations.cc depot/lower/lower_tier.cc
           depot/lower/lower_tiers.cc
   LINKS kvdepot_cache kvdepot_tiers kvdepot_transfer PkgConfig::prometheus)
@@ -43,7 +43,7 @@ kvdepot_library(service
           service/attach_messages.cc service/cache_service.cc service/descriptor_socket.cc
           service/early_starter.cc service/health_service.cc service/http_server.cc
           service/logging.cc service/messages.cc service/metrics.cc service/reports.cc
-          service/server.cc service/socket_files.cc
+          service/server.cc service/socket_files.cc service/wire.cc
   LINKS kvdepot_doctor kvdepot_health_proto kvdepot_proto gRPC::grpc++_reflection
         nlohmann_json::nlohmann_json PkgConfig::httplib)
 

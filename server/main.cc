@@ -44,12 +44,11 @@ absl::Status Serve(const config::Settings& settings) {
   KVD_ASSIGN_OR_RETURN(const auto files,
                        service::SocketFiles::Claim(settings.socket, settings.access));
   KVD_ASSIGN_OR_RETURN(const auto depot, depot::Depot::Create(settings.depot));
-  for (const auto& [name, tenant] : settings.tenants)
-    depot->cache().SetQuota(name, tenant.quota_bytes);
+  for (const auto& [name, tenant] : settings.tenants) depot->SetQuota(name, tenant.quota_bytes);
   KVD_ASSIGN_OR_RETURN(auto server, service::Server::Start(settings, *depot));
   spdlog::info("kvdepotd {} is serving at {}, with a host pool of {} and {} on each GPU in use",
                KVDEPOT_VERSION, Quote(settings.socket), FormatBytes(settings.depot.host_pool_bytes),
-               FormatBytes(settings.depot.transfer.gpu_pool_bytes +
+               FormatBytes(settings.depot.transfer.gpu_staging_bytes +
                            settings.depot.transfer.gpu_cache_bytes));
 
   int signal = 0;
@@ -58,7 +57,7 @@ absl::Status Serve(const config::Settings& settings) {
   server.reset();
   const absl::Status flushed =
       depot->Flush([](const depot::Milestone& /*milestone*/) { return true; },
-                   absl::Now() + absl::FromChrono(settings.depot.flush_time));
+                   absl::Now() + absl::FromChrono(settings.depot.flush_timeout));
   if (!flushed.ok()) spdlog::warn("{}", MessageOf(flushed));
   return absl::OkStatus();
 }
@@ -101,7 +100,8 @@ int Main(int argc, char** argv) {
       "Examples:\n"
       "  kvdepotd --host-pool-size 64GiB\n"
       "  kvdepotd --config /etc/kvdepot/kvdepot.yaml --log-level debug\n\n"
-      "Exit codes: 0 stopped by SIGTERM or SIGINT, 1 failed, 2 bad arguments or settings.");
+      "Exit codes: 0 stopped by SIGTERM or SIGINT, 1 failed, 2 bad arguments or settings,\n"
+      "70 a fatal CUDA error, after which it should be started again.");
   if (const std::optional<int> code = ParseArguments(app, argc, argv)) return *code;
 
   const absl::StatusOr<config::Settings> settings = config::ReadSettings(file, overrides);

@@ -12,6 +12,7 @@ add_executable(kvdepot-tests
   daemon/interrupted_transfer_test.cc
   daemon/layouts_test.cc
   daemon/lifecycle_test.cc
+  daemon/limits_test.cc
   daemon/liveness_test.cc
   daemon/lower_tiers_test.cc
   daemon/mailbox_test.cc
@@ -43,7 +44,13 @@ add_executable(kvdepot-tests
   daemon/gpu_cache_test.cc
   kernels/frame_test.cc)
 if(KVDEPOT_HAS_CUDA)
-  target_sources(kvdepot-tests PRIVATE daemon/gpu_test.cc daemon/stub_test.cc support/slow_kernel.cu)
+  target_sources(kvdepot-tests
+    PRIVATE daemon/gpu_loss_test.cc daemon/gpu_test.cc daemon/stub_test.cc support/slow_kernel.cu)
+  add_library(kvdepot-trap MODULE support/trap.cu)
+  set_target_properties(kvdepot-trap PROPERTIES PREFIX ""
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  add_dependencies(kvdepot-tests kvdepot-trap)
+  install(TARGETS kvdepot-trap DESTINATION bin COMPONENT tests EXCLUDE_FROM_ALL)
 endif()
 target_link_libraries(kvdepot-tests
   PRIVATE kvdepot_config kvdepot_harness kvdepot_replay kvdepot_warnings GTest::gmock
@@ -71,7 +78,7 @@ gtest_discover_tests(kvdepot-tests TEST_FILTER "FaultsGpuMemory*" NO_PRETTY_VALU
   DISCOVERY_TIMEOUT 60 PROPERTIES LABELS faults TIMEOUT 300 RUN_SERIAL ON)
 
 # `./run test` puts pytest, promtool and helm on the path.
-foreach(area docs monitoring packaging)
+foreach(area docs interfaces monitoring packaging)
   add_test(NAME Deploy.${area}
     COMMAND env pytest test_${area}.py
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/deploy)

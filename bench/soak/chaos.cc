@@ -12,7 +12,9 @@
 #include "bench/tiers/private_server.h"
 #include "client/cpp/admin.h"
 #include "client/harness/private_daemon.h"
+#include "client/harness/stopwatch.h"
 #include "client/harness/worker_memory.h"
+#include "common/limits.h"
 #include "common/status.h"
 
 namespace kvdepot::bench {
@@ -30,20 +32,21 @@ class Chaos {
 
   absl::StatusOr<SoakResult> Run() {
     KVD_RETURN_IF_ERROR(SetUp());
-    const absl::Time end = absl::Now() + absl::Seconds(options_.seconds);
-    const absl::Time settled = end - absl::Seconds(options_.seconds / 3);
+    const harness::Stopwatch watch;
     absl::Status verdict;
-    for (absl::Time next_fault = absl::Now(); verdict.ok() && absl::Now() < end;) {
+    for (absl::Time next_fault = absl::Now(); verdict.ok() && Share(watch) < 1;) {
       absl::SleepFor(absl::Milliseconds(10));
       Thaw(absl::Now());
       verdict = CheckAlive();
-      if (absl::Now() >= settled) Sample();
+      const bool settled = Share(watch) >= 2.0 / 3;
+      if (settled) Sample();
       if (!verdict.ok() || absl::Now() < next_fault) continue;
-      verdict = Harm(/*may_restart=*/absl::Now() < settled);
+      verdict = Harm(/*may_restart=*/!settled);
       // A GPU's processes take seconds to start.
       next_fault = absl::Now() + absl::Milliseconds(Below(on_gpu_ ? 1600 : 1000));
     }
     if (verdict.ok()) verdict = WindDown();
+    if (verdict.ok()) verdict = CheckFlat();
     if (board_->wrong_bytes > 0) {
       verdict = absl::DataLossError(fmt::format("{} bytes were wrong", board_->wrong_bytes.load()));
     }
@@ -58,6 +61,16 @@ class Chaos {
   };
 
   uint64_t Below(uint64_t end) { return random_() % end; }
+
+  uint64_t operations() const { return board_->loads + board_->stores; }
+
+  // Of the run that has been done.
+  double Share(const harness::Stopwatch& watch) const {
+    const double of_time = watch.seconds() / options_.seconds;
+    if (options_.operations == 0) return of_time;
+    return std::min(of_time,
+                    static_cast<double>(operations()) / static_cast<double>(options_.operations));
+  }
 
   absl::Status SetUp() {
     KVD_ASSIGN_OR_RETURN(const harness::Backend backend, harness::ChooseBackend(options_.backend));
@@ -82,7 +95,7 @@ class Chaos {
     std::ofstream(daemon_->folder() / "settings.yaml") << fmt::format(
         "host_pool.size: 4MiB\ngpu_pool.cache_size: {}\ntransfer: {{path: {}, codec: {}}}\n"
         "disk: {{path: disk, size: 16MiB}}\ncluster.addresses: [{}]\nlease_time: "
-        "500ms\nflush_time: 1s\n",
+        "500ms\nflush_timeout: 1s\n",
         caches ? "1MiB" : "0", path, encodes ? "lossless" : "none",
         cluster_ ? cluster_->address() : "");
     return daemon_->Start();
@@ -141,12 +154,13 @@ class Chaos {
   absl::Status Purge() {
     Thaw(absl::InfiniteFuture());
     ++faults_["purged"];
-    v1::Selection selection;
+    v1::PurgeRequest request;
+    v1::Selection& selection = *request.mutable_selection();
     Below(4) == 0 ? selection.set_all(true) : selection.set_tenant(Below(2) == 0 ? "a" : "b");
     const absl::Status status =
         client::Admin({.socket = daemon_->socket()})
             .Stream(
-                &client::Admin::Stub::Purge, selection, [](const v1::Progress&) { return true; },
+                &client::Admin::Stub::Purge, request, [](const v1::Progress&) { return true; },
                 absl::ToChronoMilliseconds(kHang));
     // It rightly fails while the cluster is down.
     return absl::IsDeadlineExceeded(status) ? absl::InternalError("a purge hung")
@@ -195,7 +209,7 @@ class Chaos {
     for (const absl::Time deadline = absl::Now() + kHang;; absl::SleepFor(absl::Milliseconds(10))) {
       KVD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, daemon_->GetStatus());
       const v1::Holdings& held = status.holdings();
-      if (held.attachments() + held.mapped_bytes() + held.pinned_objects() + held.leases() +
+      if (held.workers() + held.mapped_bytes() + held.in_use_objects() + held.leases() +
               held.pending_transfers() ==
           0) {
         return StopDaemon();
@@ -208,11 +222,23 @@ class Chaos {
   }
 
   // The medians of the first and of the last quarter.
-  static nlohmann::ordered_json Trend(const std::vector<double>& samples) {
-    if (samples.empty()) return nullptr;
+  static std::array<uint64_t, 2> Trend(const std::vector<double>& samples) {
+    if (samples.empty()) return {};
     const auto quarter = (std::ssize(samples) + 3) / 4;
     return {static_cast<uint64_t>(Median({samples.begin(), samples.begin() + quarter})),
             static_cast<uint64_t>(Median({samples.end() - quarter, samples.end()}))};
+  }
+
+  absl::Status CheckFlat() const {
+    // In under a minute or so, a daemon's warming up looks like a leak.
+    constexpr size_t kFewestSamples = 5000;
+    if (descriptors_.size() < kFewestSamples) return absl::OkStatus();
+    const auto [first_bytes, last_bytes] = Trend(private_bytes_);
+    const auto [first_descriptors, last_descriptors] = Trend(descriptors_);
+    if (last_bytes <= first_bytes + 8 * kMiB && last_descriptors <= first_descriptors + 16) {
+      return absl::OkStatus();
+    }
+    return absl::InternalError("the daemon's memory or descriptors kept growing");
   }
 
   nlohmann::ordered_json Figures() const {
@@ -220,7 +246,7 @@ class Chaos {
     for (const auto& [name, count] : faults_) faults += count;
     return {{"backend", on_gpu_ ? "cuda" : "cpu"},
             {"seed", options_.seed},
-            {"operations", board_->loads + board_->stores},
+            {"operations", operations()},
             {"loads", board_->loads.load()},
             {"failed_loads", board_->failed_loads.load()},
             {"cancelled_loads", board_->cancelled_loads.load()},

@@ -12,6 +12,7 @@ namespace kvdepot::bench {
 struct SoakOptions {
   std::string backend = "auto";
   double seconds = 60;
+  uint64_t operations = 0;  // It goes on until it has both.
   uint64_t seed = 1;
   uint32_t workers = 8;
   bool no_cluster = false;

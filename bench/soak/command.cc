@@ -18,6 +18,7 @@ Command AddSoak(CLI::App& parent) {
   app->add_option("--backend", options->backend, "Where the workers keep their KV")
       ->check(CLI::IsMember({"auto", "cuda", "cpu"}));
   app->add_option("--seconds", options->seconds, "How long")->check(CLI::Range(1.0, 1e7));
+  app->add_option("--operations", options->operations, "Go on until there have been so many");
   app->add_option("--seed", options->seed,
                   "Decides the faults and the requests, but not the timing");
   app->add_option("--workers", options->workers, "Worker processes")

@@ -50,9 +50,9 @@ class SoakWorker {
       const std::vector<Key> keys = harness::PromptKeys(
           prompt, Below(kLongestPromptBlocks / kind_.blocks_per_chunk) + 1, chunk_tokens_);
       const Hit hit = client_->Lookup(keys).get();
-      if (!hit.error.ok()) absl::SleepFor(absl::Milliseconds(5));
+      if (!hit.status.ok()) absl::SleepFor(absl::Milliseconds(5));
       if (hit.chunks > 0) KVD_RETURN_IF_ERROR(Load(keys, hit));
-      if (hit.error.ok() && hit.chunks < keys.size()) KVD_RETURN_IF_ERROR(Store(keys, hit.chunks));
+      if (hit.status.ok() && hit.chunks < keys.size()) KVD_RETURN_IF_ERROR(Store(keys, hit.chunks));
     }
   }
 

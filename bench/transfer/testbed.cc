@@ -97,14 +97,14 @@ absl::StatusOr<std::vector<Key>> Testbed::StoreNewPrompt(size_t chunks) {
   const std::vector<int64_t> from = Shuffled(blocks_, chunks);
   KVD_RETURN_IF_ERROR(worker_->Fill(keys, worker_->SlotsOf(from)));
   KVD_RETURN_IF_ERROR(client_->Store({.keys = keys, .addresses = {Blocks{from}}}).Wait().status);
-  KVD_RETURN_IF_ERROR(AwaitDrains());
+  KVD_RETURN_IF_ERROR(AwaitWriteBacks());
   return keys;
 }
 
-absl::Status Testbed::AwaitDrains() {
+absl::Status Testbed::AwaitWriteBacks() {
   while (true) {
     KVD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, daemon_->GetStatus());
-    if (status.holdings().pinned_objects() == 0) return absl::OkStatus();
+    if (status.holdings().in_use_objects() == 0) return absl::OkStatus();
     absl::SleepFor(absl::Milliseconds(5));
   }
 }

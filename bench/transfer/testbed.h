@@ -54,8 +54,8 @@ class Testbed {
 
   // Computes and stores a new prompt, untimed, and returns its keys. Not with a window.
   absl::StatusOr<std::vector<Key>> StoreNewPrompt(size_t chunks);
-  // Returns once no store is still draining from the GPU cache.
-  absl::Status AwaitDrains();
+  // Returns once no store is still being written back from the GPU cache.
+  absl::Status AwaitWriteBacks();
 
  private:
   Testbed() = default;

@@ -59,7 +59,7 @@ class Trial {
         std::ranges::copy(bed_.NewKeys(chunks_), std::back_inserter(keys_));
       }
       KVD_RETURN_IF_ERROR(StorePrompts());
-      KVD_RETURN_IF_ERROR(bed_.AwaitDrains());
+      KVD_RETURN_IF_ERROR(bed_.AwaitWriteBacks());
       if (round == 0) {
         KVD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, bed_.daemon().GetStatus());
         capacity_ratio_ = static_cast<double>(prompts_ * bytes_) /

@@ -37,7 +37,7 @@ absl::StatusOr<nlohmann::json> Load(harness::PagedWorker& worker, Client& client
   KVD_RETURN_IF_ERROR(worker.Poison());
   const harness::Stopwatch watch;
   const Hit hit = client.Lookup(keys).get();
-  KVD_RETURN_IF_ERROR(hit.error);
+  KVD_RETURN_IF_ERROR(hit.status);
   keys = keys.first(hit.chunks);
   blocks = blocks.first(hit.chunks);
   const Outcome outcome =

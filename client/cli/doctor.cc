@@ -14,8 +14,8 @@ namespace {
 
 // Through a daemon of our own, so that the real one gains no object and no CUDA context.
 absl::Status TryRoundTrip(harness::Backend backend) {
-  KVD_ASSIGN_OR_RETURN(const auto daemon,
-                       harness::PrivateDaemon::Create("host_pool.size: 2MiB\ngpu_pool.size: 8MiB"));
+  KVD_ASSIGN_OR_RETURN(const auto daemon, harness::PrivateDaemon::Create(
+                                              "host_pool.size: 2MiB\ngpu_pool.staging_size: 8MiB"));
   KVD_RETURN_IF_ERROR(daemon->Start());
   KVD_ASSIGN_OR_RETURN(const auto worker, harness::PagedWorker::Create(backend, {.layers = 1}, 2));
   KVD_ASSIGN_OR_RETURN(const auto client, harness::Attach(worker->Options(), daemon->socket()));

@@ -45,7 +45,7 @@ void PrintEvent(const v1::Event& event) {
   constexpr std::array kKinds = {"?", "stored", "evicted", "purged"};
   fmt::print("{:<8} namespace {} shard {} group {}",
              kKinds.at(v1::Event::Kind_IsValid(event.kind()) ? event.kind() : 0),
-             ShortId(event.namespace_id()), event.shard(), event.group());
+             ShortId(event.namespace_id()), event.shard(), event.transfer_group());
   if (!event.key().empty()) {
     fmt::print(" chunk {} key {}", event.position(), absl::BytesToHexString(event.key()));
   }

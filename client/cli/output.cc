@@ -1,5 +1,6 @@
 #include "client/cli/output.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/escaping.h>
 #include <fmt/format.h>
 
@@ -27,8 +28,10 @@ Json ValueOf(const Message& message, const FieldDescriptor& field) {
       return fields.GetString(message, &field);
     case FieldDescriptor::TYPE_BYTES:
       return absl::BytesToHexString(fields.GetString(message, &field));
-    case FieldDescriptor::TYPE_ENUM:
-      return fields.GetEnum(message, &field)->name();
+    case FieldDescriptor::TYPE_ENUM: {  // KIND_STORED becomes "stored".
+      const std::string& name = fields.GetEnum(message, &field)->name();
+      return absl::AsciiStrToLower(name.substr(name.find('_') + 1));
+    }
     case FieldDescriptor::TYPE_BOOL:
       return fields.GetBool(message, &field);
     case FieldDescriptor::TYPE_UINT32:

@@ -38,7 +38,7 @@ void PrintPools(const v1::GetStatusResponse& status) {
   const v1::HostPoolStatus& pool = status.host_pool();
   PrintRow("host pool",
            fmt::format("{}, {} page-locked", Fill(pool.used_bytes(), pool.capacity_bytes()),
-                       FormatBytes(pool.pinned_bytes())));
+                       FormatBytes(pool.page_locked_bytes())));
   if (pool.ready_bytes() < pool.capacity_bytes()) {
     PrintRow("", fmt::format("{} ready ({}), {}", FormatBytes(pool.ready_bytes()),
                              Percent(pool.ready_bytes(), pool.capacity_bytes()),
@@ -48,7 +48,7 @@ void PrintPools(const v1::GetStatusResponse& status) {
   if (status.gpus().empty()) PrintRow("GPUs", "none in use");
   for (const v1::GpuStatus& gpu : status.gpus()) {
     PrintRow("GPU", fmt::format("{} ({}), pool of {}", gpu.name(), gpu.uuid(),
-                                FormatBytes(gpu.pool_bytes())));
+                                FormatBytes(gpu.staging_bytes())));
     if (gpu.cache_bytes() == 0) continue;
     PrintRow("GPU cache",
              fmt::format("{} of {} used; {} loaded from it", FormatBytes(gpu.cache_used_bytes()),
@@ -75,10 +75,10 @@ absl::Status ShowStatus(const Admin& admin, bool json) {
   if (!status.metrics_address().empty()) PrintRow("metrics", status.metrics_address());
   PrintPools(status);
   PrintRow("workers",
-           fmt::format("{} attached in {}, {} mapped", now.attachments(),
+           fmt::format("{} attached in {}, {} mapped", now.workers(),
                        Counted(now.instances(), "instance"), FormatBytes(now.mapped_bytes())));
   PrintRow("objects", fmt::format("{} cached, {} in use, {} evicted, {} shed",
-                                  Number(now.objects()), Number(now.pinned_objects()),
+                                  Number(now.objects()), Number(now.in_use_objects()),
                                   Number(total.evicted_objects()), Number(total.shed_objects())));
   PrintRow("lookups", fmt::format("{} of {} tokens hit ({}), {} held", Number(total.hit_tokens()),
                                   Number(total.lookup_tokens()),

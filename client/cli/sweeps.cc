@@ -15,9 +15,17 @@ namespace {
 
 using client::Admin;
 
+template <typename Request, Admin::Streaming<Request, v1::Progress> kMethod>
+absl::StatusOr<v1::Progress> Sweep(const Admin& admin, const v1::Selection& selection,
+                                   const char* doing) {
+  Request request;
+  *request.mutable_selection() = selection;
+  return CallWithProgress(admin, kMethod, request, doing);
+}
+
 struct Verb {
   Menu::Entry entry;
-  Admin::Streaming<v1::Selection, v1::Progress> method;
+  absl::StatusOr<v1::Progress> (*call)(const Admin&, const v1::Selection&, const char* doing);
   const char* doing;
   const char* done;
   bool asks = false;
@@ -91,8 +99,7 @@ absl::Status Run(const Verb& verb, const SweepArguments& arguments, const Admin&
   }
   if (verb.asks && !arguments.yes) KVD_RETURN_IF_ERROR(Confirm(arguments, found));
 
-  KVD_ASSIGN_OR_RETURN(const v1::Progress total,
-                       CallWithProgress(admin, verb.method, selection, verb.doing));
+  KVD_ASSIGN_OR_RETURN(const v1::Progress total, verb.call(admin, selection, verb.doing));
   PrintResult(json, {{"objects", total.objects()}, {"bytes", total.bytes()}},
               fmt::format("{} {} ({}) in {}{}.", verb.done, Counted(total.objects(), "object"),
                           FormatBytes(total.bytes()), Counted(found.namespaces_size(), "namespace"),
@@ -110,8 +117,8 @@ void Add(Menu& menu, const Verb& verb) {
     return app.add_option_function<std::string>(
         name, [&variable](const std::string& text) { variable = text; }, help);
   };
-  CLI::Option* const name_space = add("namespace,--namespace", arguments->name_space,
-                                      "Its id, or a model for all of that model's");
+  CLI::Option* const name_space =
+      add("namespace", arguments->name_space, "Its id, or a model for all of that model's");
   CLI::Option* const tenant = add("--tenant", arguments->tenant, "Only this tenant's");
   app.add_flag("--all", arguments->all, "Every namespace")->excludes(name_space, tenant);
   if (verb.asks) app.add_flag("-y,--yes", arguments->yes, "Do not ask first");
@@ -123,18 +130,18 @@ void AddSweeps(Menu& menu) {
   Add(menu, {{"purge",
               "Drop a namespace, a tenant or everything, in every tier",
               {"purge meta-llama/Llama-3.1-8B", "purge --tenant chat", "purge --all --yes"}},
-             &Admin::Stub::Purge,
+             Sweep<v1::PurgeRequest, &Admin::Stub::Purge>,
              "purging",
              "Purged",
              /*asks=*/true});
   Add(menu, {{"pin",
               "Keep what a namespace holds now from eviction",
               {"pin 5f3a09c2", "pin --tenant chat"}},
-             &Admin::Stub::Pin,
+             Sweep<v1::PinRequest, &Admin::Stub::Pin>,
              "pinning",
              "Pinned"});
   Add(menu, {{"unpin", "Let it be evicted again", {"unpin 5f3a09c2", "unpin --all"}},
-             &Admin::Stub::Unpin,
+             Sweep<v1::UnpinRequest, &Admin::Stub::Unpin>,
              "unpinning",
              "Unpinned"});
 }

@@ -63,7 +63,7 @@ struct Growth {
 Json FrameOf(const Sample& before, const Sample& now) {
   const double seconds = std::chrono::duration<double>(now.time - before.time).count();
   const Growth<v1::Counters> all{before.status.counters(), now.status.counters(), seconds};
-  Json frame = {{"state", now.status.state()}, {"workers", now.status.holdings().attachments()}};
+  Json frame = {{"state", now.status.state()}, {"workers", now.status.holdings().workers()}};
   frame.update(all.Traffic());
   frame["evicted_objects_per_second"] = all.Rate(&v1::Counters::evicted_objects);
   frame["shed_objects_per_second"] = all.Rate(&v1::Counters::shed_objects);

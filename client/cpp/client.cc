@@ -20,9 +20,9 @@ constexpr auto kAnswerGrace = std::chrono::milliseconds(250);
 constexpr auto kProbeTimeout = std::chrono::hours(24);
 
 Hit HitOf(const absl::StatusOr<v1::LookupResponse>& response) {
-  if (!response.ok()) return {.error = response.status()};
+  if (!response.ok()) return {.status = response.status()};
   if (!response->absent_ranks().empty()) {
-    return {.error = absl::UnavailableError(
+    return {.status = absl::UnavailableError(
                 fmt::format("rank {} of the instance is not attached", response->absent_ranks(0)))};
   }
   return {.chunks = response->hit_chunks(), .lease = response->lease()};
@@ -95,11 +95,12 @@ class Client::Impl {
     return absl::OkStatus();
   }
 
-  absl::Status Release(uint64_t lease) {
+  absl::Status Release(uint64_t lease, bool this_rank_only) {
     KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Link> link, ResponsiveLink());
     v1::ReleaseRequest request;
     request.set_attachment(link->attachment);
     request.set_lease(lease);
+    request.set_this_rank_only(this_rank_only);
     calls_.Start(*link->stub, &Stub::AsyncRelease, request,
                  std::chrono::milliseconds(limits::kDefaultTimeoutMs),
                  [](const auto& /*response*/) {});
@@ -182,6 +183,9 @@ class Client::Impl {
 };
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Create(const ClientOptions& options) {
+  if (options.lookup_timeout.count() < 1 || options.lookup_timeout.count() > limits::kTimeoutMs) {
+    return InvalidArgument("lookup_timeout must be from 1 to {} ms", limits::kTimeoutMs);
+  }
   KVD_ASSIGN_OR_RETURN(client::Registration registration, client::Registration::Create(options));
   return std::unique_ptr<Client>(
       new Client(std::make_unique<Impl>(options, std::move(registration))));
@@ -201,13 +205,14 @@ std::future<Hit> Client::Lookup(std::span<const Key> keys) {
   const auto hit = std::make_shared<std::promise<Hit>>();
   std::future<Hit> future = hit->get_future();
   if (const absl::Status status = impl_->Lookup(keys, hit); !status.ok()) {
-    hit->set_value({.error = status});
+    hit->set_value({.status = status});
   }
   return future;
 }
 
 void Client::Release(uint64_t lease) {
-  if (lease != 0) impl_->Release(lease).IgnoreError();  // It expires in any case.
+  // It expires in any case.
+  if (lease != 0) impl_->Release(lease, /*this_rank_only=*/false).IgnoreError();
 }
 
 Operation Client::Load(const LoadRequest& request) {
@@ -217,6 +222,9 @@ Operation Client::Load(const LoadRequest& request) {
   message.set_keep_lease(request.keep_lease);
   message.set_by_layer(request.by_layer);
   if (request.keys.empty()) {
+    if (!request.keep_lease && request.lease != 0) {
+      impl_->Release(request.lease, /*this_rank_only=*/true).IgnoreError();
+    }
     state->Complete({});
   } else if (const absl::Status status =
                  impl_->Send(request, request.keys, std::move(message), &Stub::AsyncLoad, state);
@@ -228,12 +236,18 @@ Operation Client::Load(const LoadRequest& request) {
 
 Operation Client::Store(const StoreRequest& request) {
   const auto state = std::make_shared<OperationState>(0);
-  if (request.first_chunk >= request.keys.size()) {
+  if (request.first_chunk > request.keys.size()) {
+    state->Fail(
+        InvalidArgument("first_chunk is {}, past the {} keys; give them from the prompt's start",
+                        request.first_chunk, request.keys.size()));
+    return Operation(state);
+  }
+  if (request.first_chunk == request.keys.size()) {
     state->Complete({});
     return Operation(state);
   }
   v1::StoreRequest message;
-  message.set_position(request.first_chunk);
+  message.set_first_chunk(request.first_chunk);
   if (request.first_chunk > 0) {
     message.set_parent_key(std::string(BytesOf(request.keys[request.first_chunk - 1])));
   }

@@ -161,7 +161,7 @@ ExportedRegion ExportVmm(int device, const std::string& uuid, const Allocations&
         KVD_ASSIGN_OR_RETURN(UniqueFd descriptor, DescriptorOf(base));
         KVD_ASSIGN_OR_RETURN(const uint32_t number, channel.Add(std::move(descriptor)));
         v1::CudaVmmRegion::Allocation& allocation = *region.mutable_cuda_vmm()->add_allocations();
-        allocation.set_file_descriptor(number);
+        allocation.set_descriptor_index(number);
         allocation.set_bytes(bytes);
       }
       return absl::OkStatus();

@@ -46,7 +46,7 @@ absl::StatusOr<std::vector<Bytes>> RangesOf(const ClientOptions& options) {
 ExportedRegion ExportHost(const SharedMemory& memory) {
   return {memory.bytes(), [memory](v1::Region& region, DescriptorChannel& channel) -> absl::Status {
             KVD_ASSIGN_OR_RETURN(const uint32_t number, channel.AddCopy(memory.descriptor()));
-            region.mutable_memfd()->set_file_descriptor(number);
+            region.mutable_memfd()->set_descriptor_index(number);
             return absl::OkStatus();
           }};
 }
@@ -138,10 +138,10 @@ absl::StatusOr<v1::AttachRequest> Registration::MakeRequest(DescriptorChannel& c
     KVD_RETURN_IF_ERROR(region.describe(*request.add_regions(), channel));
   }
   KVD_ASSIGN_OR_RETURN(const uint32_t control, channel.AddCopy(control_block_->descriptor()));
-  request.mutable_control_block()->set_file_descriptor(control);
+  request.mutable_control_block()->set_descriptor_index(control);
   if (UniqueFd process = OpenOwnProcess(); process.valid()) {
     KVD_ASSIGN_OR_RETURN(const uint32_t number, channel.Add(std::move(process)));
-    request.set_process_descriptor(number);
+    request.set_pidfd_index(number);
   }
   KVD_RETURN_IF_ERROR(channel.Flush());
   request.set_descriptor_ticket(channel.ticket());

@@ -46,7 +46,7 @@ class Object {
     bool is_private = false;  // It came from this daemon's own disk.
 
     bool coded = false;
-    bool draining = false;
+    bool gpu_only = false;
   };
 
   Object(Shelf& shelf, const Key& key, const Key& parent, uint32_t position,
@@ -59,7 +59,7 @@ class Object {
         epoch_(origin.epoch),
         is_private_(origin.is_private),
         coded_(origin.coded),
-        draining_(origin.draining) {}
+        gpu_only_(origin.gpu_only) {}
 
   const Shelf& shelf() const { return shelf_; }
   const Key& key() const { return key_; }
@@ -71,9 +71,10 @@ class Object {
   uint32_t epoch() const { return epoch_; }
   bool is_private() const { return is_private_; }
 
-  // While it drains, its bytes are only in the cache of the GPU that stored it. That always ends.
-  bool draining() const { return draining_; }
-  void MarkDrained() const { draining_ = false; }
+  // Until its write-back has ended, its bytes are only in the cache of the GPU that stored it. That
+  // end always comes.
+  bool gpu_only() const { return gpu_only_; }
+  void MarkWrittenBack() const { gpu_only_ = false; }
 
  private:
   friend class EvictionOrder;
@@ -92,7 +93,7 @@ class Object {
   const uint32_t epoch_;
   const bool is_private_;
   const bool coded_;
-  mutable std::atomic<bool> draining_;
+  mutable std::atomic<bool> gpu_only_;
   mutable std::atomic<bool> had_gpu_copy_ = false;
   uint8_t offered_in_ = 0;  // The round; 0 for never.
   Kind kind_ = 0;

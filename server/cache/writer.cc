@@ -119,8 +119,8 @@ bool Writer::UseIfPresent(const Shelf& shelf, uint32_t chunk) {
 }
 
 Pins Writer::Publish(std::vector<Reservation> batch) {
-  Pins draining(&cache_);
-  if (std::ranges::any_of(batch, &Reservation::draining)) draining.objects_.resize(batch.size());
+  Pins gpu_only(&cache_);
+  if (std::ranges::any_of(batch, &Reservation::gpu_only)) gpu_only.objects_.resize(batch.size());
   const absl::MutexLock lock(&cache_.mutex_);
   const uint32_t stored_before = tally_.stored;
   uint64_t taken = 0;
@@ -135,14 +135,14 @@ Pins Writer::Publish(std::vector<Reservation> batch) {
       continue;
     }
     const Key& parent = chunk == 0 ? chain_.parent : chain_.keys[chunk - 1];
-    const Object::Origin origin{epoch_, room.is_private, room.coded, room.draining};
+    const Object::Origin origin{epoch_, room.is_private, room.coded, room.gpu_only};
     Object& object = cache_.index_.Insert(
         std::make_unique<Object>(shelf, chain_.keys[chunk], parent, chain_.position + chunk,
                                  std::move(room.bytes), origin),
         now_, kinds_[chunk]);
-    if (room.draining) {
+    if (room.gpu_only) {
       cache_.index_.Pin(object, now_);
-      draining.objects_[i] = &object;
+      gpu_only.objects_[i] = &object;
     }
     Settle(object, chunk);
     ++tally_.stored;
@@ -150,7 +150,7 @@ Pins Writer::Publish(std::vector<Reservation> batch) {
     taken += bytes;
   }
   cache_.PassTime(tally_.stored - stored_before, taken);
-  return draining;
+  return gpu_only;
 }
 
 void Writer::Settle(Object& object, uint32_t chunk) {

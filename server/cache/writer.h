@@ -42,7 +42,7 @@ class Writer {
     memory::Allocation bytes;
     // See Object.
     bool is_private = false;
-    bool draining = false;
+    bool gpu_only = false;
   };
   // Says something of this chunk in this space.
   using Predicate = absl::FunctionRef<bool(size_t space, uint32_t chunk)>;
@@ -66,7 +66,7 @@ class Writer {
   std::vector<Reservation> ReserveAgain(std::span<const Need> needs);
 
   // Makes filled reservations visible. Dropping them instead frees their memory. If any is
-  // draining, the result has an entry for each: its new object if that is draining, or else null.
+  // `gpu_only`, the result has an entry for each: its new object if that is so, or else null.
   Pins Publish(std::vector<Reservation> batch);
 
   const StoreTally& tally() const { return tally_; }

@@ -112,7 +112,7 @@ void Depot::Lookup(LookupRequest request, LookupCallback done) {
   if (spaces.empty()) return answer(request.keys, nullptr);
   // A shorter hit is of more use than an answer that comes too late.
   const absl::Duration time =
-      std::min(absl::FromChrono(options_.fetch_time), request.patience * 0.8);
+      std::min(absl::FromChrono(options_.fetch_timeout), request.patience * 0.8);
   tiers_.Prefetch(
       {std::move(spaces), std::move(request.keys), absl::Now() + time},
       [answer = std::move(answer)](const Fetch& fetch) { answer(fetch.keys(), &fetch); });
@@ -217,6 +217,14 @@ void Depot::StartWhenReady(std::shared_ptr<Operation> operation) {
   } else {
     waiting_room_.Add(std::move(operation));
   }
+}
+
+void Depot::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    leases_.Expire(cache::Clock::now());
+  }
+  cache_.SetQuota(tenant, bytes);
 }
 
 absl::Status Depot::Flush(const Progress& progress, absl::Time deadline) {

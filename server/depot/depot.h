@@ -53,6 +53,9 @@ class Depot {
   void Start(LoadRequest request, LoadCallback done);
   void Start(StoreRequest request, StoreCallback done);
 
+  // Evicts what the tenant holds beyond it.
+  void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
+
   // Waits for the stores that are under way, and writes the host pool to the lower tiers.
   absl::Status Flush(const Progress& progress, absl::Time deadline = absl::InfiniteFuture());
   // From now until Resume, lookups miss and stores are shed. Waits for the leases and transfers

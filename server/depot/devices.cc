@@ -80,7 +80,7 @@ absl::StatusOr<const Devices::Opened*> Devices::Open(const std::string& uuid) {
   } else {
     KVD_ASSIGN_OR_RETURN(device, transfer::OpenGpu(uuid, options_, host_pool_));
     spdlog::info("using {} with a GPU pool of {}", uuid,
-                 FormatBytes(device->info().pool_bytes + device->cache().size()));
+                 FormatBytes(device->info().staging_bytes + device->cache().size()));
   }
   Opened& opened = devices_[uuid];
   if (!device->cache().empty()) opened.gpu_cache = &cache_.AddGpuCache(device->cache());

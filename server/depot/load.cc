@@ -97,7 +97,7 @@ bool Load::Add(uint32_t chunk, uint64_t max_cost, transfer::Piece& piece, Flight
   uint64_t cost = piece.cost;
   for (size_t group = 0; group < sources.size(); ++group) {
     if (sources[group].object == nullptr) continue;
-    if (!sources[group].gpu_copy && sources[group].object->draining()) return false;
+    if (!sources[group].gpu_copy && sources[group].object->gpu_only()) return false;
     cost += FormOf(group, sources[group]).cost();
   }
   if (piece.cost > 0 && cost > max_cost) return false;

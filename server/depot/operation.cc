@@ -31,6 +31,16 @@ absl::Status Operation::Accept() {
         "transfer.keys cover more than the limit of {} tokens; split the transfer",
         limits::kTransferTokens);
   }
+  if (transfer_.addresses.size() != attachment_->grouping.engine_groups) {
+    return InvalidArgument("transfer.addresses: {} given; give one for each of {} engine groups",
+                           transfer_.addresses.size(), attachment_->grouping.engine_groups);
+  }
+  if (const uint64_t count = CountAddresses(); count > limits::kTransferAddresses) {
+    return InvalidArgument(
+        "transfer.addresses stand for {} pages and slots in all groups, and the limit is {}; split "
+        "the transfer",
+        count, limits::kTransferAddresses);
+  }
   if (transfer_.control) KVD_RETURN_IF_ERROR(FindControlEntry(*transfer_.control));
   for (size_t i = 0; i < transfer_.addresses.size(); ++i) {
     if (const auto* buffer = std::get_if<SlotBuffer>(&transfer_.addresses[i])) {
@@ -49,6 +59,21 @@ absl::Status Operation::Accept() {
   ++counters_.pending_transfers;
   accepted_ = true;
   return absl::OkStatus();
+}
+
+uint64_t Operation::CountAddresses() const {
+  const layout::Grouping& grouping = attachment_->grouping;
+  uint64_t per_chunk = 0;
+  for (const auto& given : transfer_.addresses) {
+    if (std::holds_alternative<SlotBuffer>(given)) per_chunk += grouping.chunk_tokens;
+  }
+  for (const layout::TransferGroup& group : grouping.groups) {
+    const auto* list = std::get_if<layout::Addresses>(&transfer_.addresses[group.engine_group]);
+    const bool by_block = list != nullptr && list->form == layout::Addresses::Form::kBlocks;
+    per_chunk += std::max(group.by_page.rows_per_object,
+                          by_block ? group.blocks_per_chunk : grouping.chunk_tokens);
+  }
+  return per_chunk * keys().size();
 }
 
 absl::Status Operation::FindControlEntry(const Control& control) {

@@ -54,6 +54,8 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   cache::GpuCache::Visit visit() const { return visit_; }
 
  private:
+  // How many it takes to plan it: a few bytes of a request can stand for millions.
+  uint64_t CountAddresses() const;
   absl::Status FindControlEntry(const Control& control);
   absl::StatusOr<const std::byte*> Locate(const SlotBuffer& buffer) const;
   absl::StatusOr<layout::Addresses> Read(const SlotBuffer& buffer) const;

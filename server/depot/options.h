@@ -19,8 +19,8 @@ struct Options {
   transfer::Options transfer;
   tiers::DiskOptions disk;
   tiers::ClusterOptions cluster;
-  std::chrono::milliseconds fetch_time = std::chrono::seconds(2);
-  std::chrono::milliseconds flush_time = std::chrono::seconds(20);
+  std::chrono::milliseconds fetch_timeout = std::chrono::seconds(2);
+  std::chrono::milliseconds flush_timeout = std::chrono::seconds(20);
 
   bool has_disk() const { return !disk.path.empty(); }
   bool has_cluster() const { return !cluster.addresses.empty(); }

@@ -1,6 +1,6 @@
 #include "server/depot/store.h"
 
-#include "server/depot/drain.h"
+#include "server/depot/write_back.h"
 
 namespace kvdepot::depot {
 
@@ -85,20 +85,20 @@ void Store::Publish(const transfer::Piece& piece, Flight& flight) {
       retries_.push_back({room.chunk, room.space, /*coded=*/false});
       continue;
     }
-    room.draining = gpu_copy != nullptr;
+    room.gpu_only = gpu_copy != nullptr;
     filled.push_back(std::move(room));
     gpu_copies.push_back(std::move(gpu_copy));
   }
   // When most is copied twice, the rest is not worth trying.
   if (2 * filled.size() < flight.size()) encodes_ = false;
 
-  cache::Pins draining = writer_->Publish(std::move(filled));
-  if (draining.size() == 0) return;
-  for (size_t i = 0; i < draining.size(); ++i) {
-    if (draining[i] != nullptr) gpu_cache()->Insert(*draining[i], gpu_copies[i], visit());
+  cache::Pins gpu_only = writer_->Publish(std::move(filled));
+  if (gpu_only.size() == 0) return;
+  for (size_t i = 0; i < gpu_only.size(); ++i) {
+    if (gpu_only[i] != nullptr) gpu_cache()->Insert(*gpu_only[i], gpu_copies[i], visit());
   }
-  attachment().memory.device->drains().Submit(
-      std::make_shared<Drain>(owner(), std::move(draining), std::move(gpu_copies)));
+  attachment().memory.device->write_backs().Submit(
+      std::make_shared<WriteBack>(owner(), std::move(gpu_only), std::move(gpu_copies)));
 }
 
 void Store::Finish() {

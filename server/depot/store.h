@@ -11,7 +11,7 @@ namespace kvdepot::depot {
 // waiting, for its ordering point or for its turn, holds none.
 //
 // An object that turns out not to compress is copied again, plain. One for which the GPU cache has
-// room is copied only there, and drains to the host pool once it has been published.
+// room is copied only there, and is written back to the host pool once it has been published.
 class Store final : public Operation {
  public:
   Store(std::shared_ptr<Attachment> attachment, StoreRequest request, transfer::Codec codec,

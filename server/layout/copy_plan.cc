@@ -120,11 +120,6 @@ absl::StatusOr<CopyPlan> PlanGroup(Direction direction, const TransferGroup& gro
 
 absl::StatusOr<std::vector<CopyPlan>> Plan(Direction direction, const Grouping& grouping,
                                            std::span<const Addresses> addresses, size_t chunks) {
-  if (chunks == 0) return InvalidArgument("transfer.keys is empty; give at least one key");
-  if (addresses.size() != grouping.engine_groups) {
-    return InvalidArgument("transfer.addresses: {} given; give one for each of {} engine groups",
-                           addresses.size(), grouping.engine_groups);
-  }
   std::vector<CopyPlan> plans;
   for (const TransferGroup& group : grouping.groups) {
     absl::StatusOr<CopyPlan> plan =

@@ -31,7 +31,8 @@ struct CopyPlan {
   bool Copies(size_t chunk) const;
 };
 
-// Both return a plan for each of the grouping's groups, which they point into.
+// Both return a plan for each of the grouping's groups, which they point into. They require
+// at least one chunk, and addresses for each engine group.
 
 // Skips what a group does not need in order to resume after the last chunk.
 absl::StatusOr<std::vector<CopyPlan>> PlanLoad(const Grouping& grouping,

@@ -81,12 +81,13 @@ absl::StatusOr<Region> GpuImporter::Import(const IpcExport& exported) {
   }
   auto closing = std::make_shared<bool>();
   opened_.emplace(exported.handle, Opened{exported.buffer_id, closing});
-  Region region{.start = {static_cast<std::byte*>(pointer),
-                          [ordinal = ordinal_, closing](void* start) mutable {
-                            (void)cudaSetDevice(ordinal);
-                            (void)cudaIpcCloseMemHandle(start);
-                            closing.reset();
-                          }}};
+  Region region{
+      .start = {static_cast<std::byte*>(pointer),
+                [ordinal = ordinal_, closing](void* start) mutable {
+                  (void)cudaSetDevice(ordinal);
+                  cuda::Check(cudaIpcCloseMemHandle(start), "cudaIpcCloseMemHandle").IgnoreError();
+                  closing.reset();
+                }}};
 
   CUdeviceptr base = 0;
   size_t bytes = 0;

@@ -31,22 +31,22 @@ absl::StatusOr<Region> MapMemfd(const MemfdExport& exported) {
   (void)fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK);  // Fails if the worker has closed the set of seals.
   if (const int seals = fcntl(fd, F_GET_SEALS); seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
     return InvalidArgument(
-        "file_descriptor cannot be sealed against shrinking; make it with "
+        "the memfd cannot be sealed against shrinking; make it with "
         "memfd_create(name, MFD_ALLOW_SEALING)");
   }
   struct statfs file_system {};
   struct stat file {};
   if (fstatfs(fd, &file_system) != 0 || fstat(fd, &file) != 0) {
-    return SystemError("cannot inspect file_descriptor");
+    return SystemError("cannot inspect the memfd");
   }
   if (file_system.f_type == HUGETLBFS_MAGIC) {  // A hole punched in it can fault on access.
-    return InvalidArgument("file_descriptor was made with MFD_HUGETLB; use a plain memfd");
+    return InvalidArgument("the memfd was made with MFD_HUGETLB; use a plain memfd");
   }
-  if (file.st_size == 0) return InvalidArgument("file_descriptor is empty; size it with ftruncate");
+  if (file.st_size == 0) return InvalidArgument("the memfd is empty; size it with ftruncate");
 
   const auto bytes = static_cast<size_t>(file.st_size);
   void* const start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  if (start == MAP_FAILED) return SystemError("cannot map file_descriptor for writing");
+  if (start == MAP_FAILED) return SystemError("cannot map the memfd for writing");
   return Region{.start = {static_cast<std::byte*>(start), [bytes](void* at) { munmap(at, bytes); }},
                 .bytes = bytes};
 }

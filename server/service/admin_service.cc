@@ -121,19 +121,19 @@ grpc::Status AdminService::RunOnLedger(const Context& context, const char* name,
   });
 }
 
-grpc::Status AdminService::Purge(Context* context, const v1::Selection* request,
+grpc::Status AdminService::Purge(Context* context, const v1::PurgeRequest* request,
                                  ProgressStream* stream) {
-  return RunOnLedger(*context, "purge", &depot::Ledger::Purge, *request, *stream);
+  return RunOnLedger(*context, "purge", &depot::Ledger::Purge, request->selection(), *stream);
 }
 
-grpc::Status AdminService::Pin(Context* context, const v1::Selection* request,
+grpc::Status AdminService::Pin(Context* context, const v1::PinRequest* request,
                                ProgressStream* stream) {
-  return RunOnLedger(*context, "pin", &depot::Ledger::Pin, *request, *stream);
+  return RunOnLedger(*context, "pin", &depot::Ledger::Pin, request->selection(), *stream);
 }
 
-grpc::Status AdminService::Unpin(Context* context, const v1::Selection* request,
+grpc::Status AdminService::Unpin(Context* context, const v1::UnpinRequest* request,
                                  ProgressStream* stream) {
-  return RunOnLedger(*context, "unpin", &depot::Ledger::Unpin, *request, *stream);
+  return RunOnLedger(*context, "unpin", &depot::Ledger::Unpin, request->selection(), *stream);
 }
 
 grpc::Status AdminService::Flush(Context* context, const v1::FlushRequest* /*request*/,
@@ -161,7 +161,7 @@ grpc::Status AdminService::Resume(Context* context, const v1::ResumeRequest* /*r
 }
 
 grpc::Status AdminService::SetQuota(Context* context, const v1::SetQuotaRequest* request,
-                                    v1::TenantStatus* response) {
+                                    v1::SetQuotaResponse* response) {
   const std::string& name = request->tenant();
   std::optional<uint64_t> quota;
   if (request->has_quota_bytes()) quota = request->quota_bytes();
@@ -173,8 +173,8 @@ grpc::Status AdminService::SetQuota(Context* context, const v1::SetQuotaRequest*
     if (tenants.size() >= kMostQuotas && !tenants.contains(name)) {
       return absl::ResourceExhaustedError("there are too many tenants; lift unused quotas");
     }
-    depot_.cache().SetQuota(name, quota);
-    *response = ReportTenant(name, depot_.cache().GetReport().tenants[name]);
+    depot_.SetQuota(name, quota);
+    *response->mutable_tenant() = ReportTenant(name, depot_.cache().GetReport().tenants[name]);
     return absl::OkStatus();
   });
 }

@@ -28,10 +28,11 @@ class AdminService final : public v1::Admin::Service {
   grpc::Status WatchEvents(Context* context, const v1::WatchEventsRequest* request,
                            grpc::ServerWriter<v1::WatchEventsResponse>* stream) override;
 
-  grpc::Status Purge(Context* context, const v1::Selection* request,
+  grpc::Status Purge(Context* context, const v1::PurgeRequest* request,
                      ProgressStream* stream) override;
-  grpc::Status Pin(Context* context, const v1::Selection* request, ProgressStream* stream) override;
-  grpc::Status Unpin(Context* context, const v1::Selection* request,
+  grpc::Status Pin(Context* context, const v1::PinRequest* request,
+                   ProgressStream* stream) override;
+  grpc::Status Unpin(Context* context, const v1::UnpinRequest* request,
                      ProgressStream* stream) override;
   grpc::Status Flush(Context* context, const v1::FlushRequest* request,
                      ProgressStream* stream) override;
@@ -40,7 +41,7 @@ class AdminService final : public v1::Admin::Service {
   grpc::Status Resume(Context* context, const v1::ResumeRequest* request,
                       v1::ResumeResponse* response) override;
   grpc::Status SetQuota(Context* context, const v1::SetQuotaRequest* request,
-                        v1::TenantStatus* response) override;
+                        v1::SetQuotaResponse* response) override;
   grpc::Status DetachWorker(Context* context, const v1::DetachWorkerRequest* request,
                             v1::DetachWorkerResponse* response) override;
   grpc::Status SetLogLevel(Context* context, const v1::SetLogLevelRequest* request,

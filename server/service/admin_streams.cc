@@ -19,7 +19,7 @@ v1::WatchEventsResponse ToMessage(const cache::EventFeed::Batch& batch) {
     message.set_kind(kKinds.at(static_cast<size_t>(event.kind)));
     message.set_namespace_id(HexOf(event.name_space));
     message.set_shard(event.shard);
-    message.set_group(event.group);
+    message.set_transfer_group(event.group);
     if (event.kind != cache::Event::Kind::kPurged) message.set_key(std::string(BytesOf(event.key)));
     if (event.position > 0) message.set_parent_key(std::string(BytesOf(event.parent)));
     message.set_position(event.position);

@@ -26,9 +26,9 @@ void AttachCall::Open(const Service& service) {
     Finish(response.status());
     return;
   }
-  writer.Write(*response, rpc::Tag([self = shared_from_this(), service](bool /*ok*/) {
-    self->Watch(service);
-  }));
+  writer.Write(Encode(*response), rpc::Tag([self = shared_from_this(), service](bool /*ok*/) {
+                 self->Watch(service);
+               }));
 }
 
 absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
@@ -43,12 +43,12 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
   KVD_ASSIGN_OR_RETURN(identity.tenant, VerifyTenant(service.settings, identity, request.token()));
 
   std::vector<UniqueFd>& claimed = delivery.descriptors;
-  if (request.has_process_descriptor()) {
-    if (request.process_descriptor() >= claimed.size()) {
-      return InvalidArgument("process_descriptor is {}, but descriptor_ticket has {} descriptors",
-                             request.process_descriptor(), claimed.size());
+  if (request.has_pidfd_index()) {
+    if (request.pidfd_index() >= claimed.size()) {
+      return InvalidArgument("pidfd_index is {}, but descriptor_ticket has {} descriptors",
+                             request.pidfd_index(), claimed.size());
     }
-    worker_process_ = std::move(claimed[request.process_descriptor()]);
+    worker_process_ = std::move(claimed[request.pidfd_index()]);
   }
   KVD_ASSIGN_OR_RETURN(memory::Region mailbox, ImportMailbox(request, claimed));
   KVD_ASSIGN_OR_RETURN(depot::AttachRequest imported,

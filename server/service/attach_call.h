@@ -32,19 +32,19 @@ class AttachCall : public std::enable_shared_from_this<AttachCall> {
 
   // Maps the worker's memory and answers. Slow, so not for the loop's thread.
   void Open(const Service& service);
-  void OnDone();
 
   // For Serve.
+  void Finish(const absl::Status& status);
+  void OnDone();
   grpc::ServerContext context;
   v1::AttachRequest request;
-  grpc::ServerAsyncWriter<v1::AttachResponse> writer{&context};
+  grpc::ServerAsyncWriter<grpc::ByteBuffer> writer{&context};
 
  private:
   absl::StatusOr<v1::AttachResponse> Attach(const Service& service);
 
-  // The rest runs on the loop's thread, once the response has been written.
+  // Runs on the loop's thread, once the response has been written.
   void Watch(const Service& service);
-  void Finish(const absl::Status& status);
 
   const RpcLoop::Ticket ticket_;
   RpcLoop& loop_;

@@ -23,7 +23,7 @@ absl::Status CheckName(const char* field, const std::string& name) {
 absl::StatusOr<int> Descriptor(std::span<const UniqueFd> descriptors, uint32_t number) {
   if (number < descriptors.size()) return descriptors[number].get();
   return InvalidArgument(
-      "file_descriptor is {}, but descriptor_ticket has {}; send it over the descriptor socket "
+      "descriptor_index is {}, but descriptor_ticket has {}; send it over the descriptor socket "
       "first",
       number, descriptors.size());
 }
@@ -31,7 +31,7 @@ absl::StatusOr<int> Descriptor(std::span<const UniqueFd> descriptors, uint32_t n
 absl::StatusOr<memory::Export> ExportOf(const v1::Region& region,
                                         std::span<const UniqueFd> descriptors) {
   if (region.has_memfd()) {
-    KVD_ASSIGN_OR_RETURN(const int fd, Descriptor(descriptors, region.memfd().file_descriptor()));
+    KVD_ASSIGN_OR_RETURN(const int fd, Descriptor(descriptors, region.memfd().descriptor_index()));
     return memory::MemfdExport{fd};
   }
   if (const v1::CudaIpcRegion& ipc = region.cuda_ipc(); !ipc.gpu_uuid().empty()) {
@@ -42,7 +42,7 @@ absl::StatusOr<memory::Export> ExportOf(const v1::Region& region,
     return InvalidArgument("set memfd, or else cuda_ipc or cuda_vmm with its gpu_uuid");
   }
   for (const v1::CudaVmmRegion::Allocation& allocation : region.cuda_vmm().allocations()) {
-    KVD_ASSIGN_OR_RETURN(const int fd, Descriptor(descriptors, allocation.file_descriptor()));
+    KVD_ASSIGN_OR_RETURN(const int fd, Descriptor(descriptors, allocation.descriptor_index()));
     vmm.allocations.push_back({fd, allocation.bytes()});
   }
   return vmm;
@@ -62,7 +62,7 @@ absl::StatusOr<depot::WorkerMemory> ImportMemory(const v1::AttachRequest& messag
   std::optional<memory::MemfdExport> control_block;
   if (message.has_control_block()) {
     const absl::StatusOr<int> fd =
-        Descriptor(descriptors, message.control_block().file_descriptor());
+        Descriptor(descriptors, message.control_block().descriptor_index());
     if (!fd.ok()) return Within("control_block", fd.status());
     control_block = {*fd};
   }
@@ -164,7 +164,7 @@ absl::StatusOr<depot::AttachRequest> Import(const v1::AttachRequest& message,
 absl::StatusOr<memory::Region> ImportMailbox(const v1::AttachRequest& message,
                                              std::span<const UniqueFd> descriptors) {
   if (!message.has_mailbox()) return memory::Region();
-  const absl::StatusOr<int> fd = Descriptor(descriptors, message.mailbox().file_descriptor());
+  const absl::StatusOr<int> fd = Descriptor(descriptors, message.mailbox().descriptor_index());
   absl::StatusOr<memory::Region> region = fd.ok() ? memory::MapMemfd({*fd}) : fd.status();
   if (!region.ok()) return Within("mailbox", region.status());
   if (region->bytes != sizeof(Mailbox)) {
@@ -179,7 +179,7 @@ v1::AttachResponse ToMessage(const depot::Attachment& attachment, const std::str
   message.set_boot_id(boot_id);
   message.set_chunk_tokens(attachment.grouping.chunk_tokens);
   for (const layout::TransferGroup& group : attachment.grouping.groups) {
-    v1::TransferGroup& described = *message.add_groups();
+    v1::TransferGroup& described = *message.add_transfer_groups();
     described.set_engine_group(group.engine_group);
     described.mutable_layers()->Add(group.layers.begin(), group.layers.end());
     described.set_kv_count(group.kv_count);

@@ -9,7 +9,6 @@
 namespace kvdepot::service {
 namespace {
 
-using Methods = v1::Cache::AsyncService;
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
 
 }  // namespace

@@ -22,6 +22,10 @@ class CacheService {
   void Start(RpcLoop& loop);
 
  private:
+  // Raw, so that Decode sees each request before protobuf does.
+  using Methods = v1::Cache::WithRawMethod_Attach<v1::Cache::WithRawMethod_Detach<
+      v1::Cache::WithRawMethod_Lookup<v1::Cache::WithRawMethod_Release<
+          v1::Cache::WithRawMethod_Load<v1::Cache::WithRawMethod_Store<v1::Cache::Service>>>>>>;
   using DetachCall = UnaryCall<v1::DetachRequest, v1::DetachResponse>;
   using LookupCall = UnaryCall<v1::LookupRequest, v1::LookupResponse>;
 
@@ -34,7 +38,7 @@ class CacheService {
   DescriptorSocket& descriptors_;
   RepeatFilter refusals_;  // For the attacher alone.
   EarlyStarters early_starters_;
-  v1::Cache::AsyncService service_;
+  Methods service_;
   ThreadPool attacher_{1};
 };
 

@@ -86,17 +86,17 @@ absl::StatusOr<depot::LoadRequest> Parse(const v1::LoadRequest& message, CancelF
 }
 
 absl::StatusOr<depot::StoreRequest> Parse(const v1::StoreRequest& message, CancelFlag cancelled) {
-  depot::StoreRequest request{.position = message.position(),
+  depot::StoreRequest request{.position = message.first_chunk(),
                               .ends_request = message.ends_request()};
   KVD_ASSIGN_OR_RETURN(request.transfer, Parse(message.transfer(), std::move(cancelled)));
   if (request.position > INT32_MAX) {
-    return InvalidArgument("position is {}; the limit is {}", request.position, INT32_MAX);
+    return InvalidArgument("first_chunk is {}; the limit is {}", request.position, INT32_MAX);
   }
   if (request.position > 0) {
     KVD_ASSIGN_OR_RETURN(request.parent, ParseKey(message.parent_key(), "parent_key"));
   } else if (!message.parent_key().empty()) {
     return InvalidArgument(
-        "position is 0, but parent_key is set; count the chunks before the keys");
+        "first_chunk is 0, but parent_key is set; count the chunks before the keys");
   }
   return request;
 }

@@ -69,8 +69,8 @@ void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
     for (const v1::GpuStatus& gpu : status.gpus())
       page.Sample((gpu.*field)(), {{"gpu", gpu.uuid()}});
   };
-  page.Gauge("gpu_pool_bytes", "The daemon's staging memory on a GPU in use.");
-  sample_gpus(&v1::GpuStatus::pool_bytes);
+  page.Gauge("gpu_staging_bytes", "The daemon's staging memory on a GPU in use.");
+  sample_gpus(&v1::GpuStatus::staging_bytes);
   page.Gauge("gpu_cache_used_bytes", "The part of a GPU's cache that holds objects.");
   sample_gpus(&v1::GpuStatus::cache_used_bytes);
   page.Counter("gpu_cache_read_bytes_total", "What loads have taken from a GPU's cache.");
@@ -79,7 +79,7 @@ void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
   page.Gauge("leases", "Unexpired leases.").Sample(now.leases());
   page.Gauge("pending_transfers", "Loads and stores that have not ended.")
       .Sample(now.pending_transfers());
-  page.Gauge("workers", "Attached ranks and schedulers.").Sample(now.attachments());
+  page.Gauge("workers", "Attached ranks and schedulers.").Sample(now.workers());
   page.Gauge("mapped_bytes", "Workers' memory that is mapped.").Sample(now.mapped_bytes());
 }
 

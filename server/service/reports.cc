@@ -28,7 +28,7 @@ void FillPools(const depot::Depot::Report& report, v1::GetStatusResponse& status
   v1::HostPoolStatus& pool = *status.mutable_host_pool();
   pool.set_capacity_bytes(report.host_pool.capacity_bytes);
   pool.set_ready_bytes(report.host_pool.ready_bytes);
-  pool.set_pinned_bytes(report.host_pool.pinned_bytes);
+  pool.set_page_locked_bytes(report.host_pool.pinned_bytes);
   pool.set_used_bytes(report.host_pool.used_bytes);
   pool.set_error(MessageOf(report.host_pool.error));
 
@@ -36,7 +36,7 @@ void FillPools(const depot::Depot::Report& report, v1::GetStatusResponse& status
     v1::GpuStatus& gpu = *status.add_gpus();
     gpu.set_uuid(info.uuid);
     gpu.set_name(info.name);
-    gpu.set_pool_bytes(info.pool_bytes);
+    gpu.set_staging_bytes(info.staging_bytes);
     gpu.set_cache_bytes(cache.capacity_bytes);
     gpu.set_cache_used_bytes(cache.used_bytes);
     gpu.set_cache_read_bytes(cache.read_bytes);
@@ -63,10 +63,10 @@ void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
                 v1::GetStatusResponse& status) {
   v1::Holdings& holdings = *status.mutable_holdings();
   holdings.set_instances(report.instances);
-  holdings.set_attachments(report.attachments);
+  holdings.set_workers(report.attachments);
   holdings.set_mapped_bytes(live.mapped_bytes);
   holdings.set_objects(report.cache.objects);
-  holdings.set_pinned_objects(report.cache.pinned_objects);
+  holdings.set_in_use_objects(report.cache.pinned_objects);
   holdings.set_leases(report.leases);
   holdings.set_pending_transfers(live.pending_transfers);
 

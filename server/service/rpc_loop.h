@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "proto/rpc.h"
+#include "server/service/wire.h"
 
 namespace kvdepot::service {
 
@@ -53,18 +54,21 @@ class RpcLoop {
   std::thread thread_;
 };
 
-// Waits for calls of one method, and gives each to `handle` on the loop's thread. A Call has a
-// `context`, a `request`, a `writer`, and OnDone(), which runs when the call has ended or broken.
+// Waits for calls of one raw method, and gives each to `handle` on the loop's thread. A Call has a
+// `context`, a `request`, a `writer`, Finish(error), and OnDone(), which runs when it has ended or
+// broken.
 template <typename Call, typename Service, typename Method, typename Handler>
 void Serve(RpcLoop& loop, Service& service, Method request_method, Handler handle) {
   const auto call = std::make_shared<Call>(loop);
   void* const done = rpc::Tag([call](bool /*ok*/) { call->OnDone(); });
   call->context.AsyncNotifyWhenDone(done);
-  (service.*request_method)(&call->context, &call->request, &call->writer, loop.queue(),
-                            loop.queue(), rpc::Tag([=, &loop, &service](bool started) {
+  const auto bytes = std::make_shared<grpc::ByteBuffer>();
+  (service.*request_method)(&call->context, bytes.get(), &call->writer, loop.queue(), loop.queue(),
+                            rpc::Tag([=, &loop, &service](bool started) {
                               // gRPC never hands back the tag of a call that did not start.
                               if (!started) return rpc::Discard(done);
-                              handle(call);
+                              const absl::Status decoded = Decode(*bytes, call->request);
+                              decoded.ok() ? handle(call) : call->Finish(decoded);
                               Serve<Call>(loop, service, request_method, handle);
                             }));
 }
@@ -80,17 +84,18 @@ struct UnaryCall : std::enable_shared_from_this<UnaryCall<Request, Response>> {
   void Answer(const Result& response) {
     void* const sent = rpc::Tag([self = this->shared_from_this()](bool /*ok*/) {});
     if (response.ok()) {
-      writer.Finish(*response, grpc::Status::OK, sent);
+      writer.Finish(Encode(*response), grpc::Status::OK, sent);
     } else {
       writer.FinishWithError(rpc::ToGrpc(response.status()), sent);
     }
   }
+  void Finish(const absl::Status& error) { Answer(error); }
   void OnDone() { *cancelled = context.IsCancelled(); }
 
   const RpcLoop::Ticket ticket;
   grpc::ServerContext context;
   Request request;
-  grpc::ServerAsyncResponseWriter<Response> writer{&context};
+  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> writer{&context};
   const std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>();
 };
 

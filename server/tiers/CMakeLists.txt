@@ -1,5 +1,5 @@
 kvdepot_library(tiers
-  SOURCES ledger.cc record_format.cc
+  SOURCES meter.cc record_format.cc
           cluster/address.cc cluster/assembly.cc cluster/cluster_tier.cc cluster/connection.cc
           cluster/format.cc cluster/link.cc cluster/probe.cc cluster/router.cc cluster/servers.cc
           cluster/session.cc cluster/tokens.cc

@@ -20,7 +20,7 @@ struct DeviceInfo {
   std::string uuid;  // Empty for the host.
   std::string name;
   int numa_node = memory::kAnyNode;
-  uint64_t pool_bytes = 0;
+  uint64_t staging_bytes = 0;
   bool shareable = true;   // Its compute mode lets two processes use it.
   int driver_version = 0;  // The CUDA version that its driver supports: 1000 x major + 10 x minor.
 };
@@ -34,7 +34,7 @@ class Device {
     memory::Extent cache;             // The GPU cache's memory; empty if there is none.
     std::unique_ptr<Copier> loads;
     std::unique_ptr<Copier> stores;
-    std::unique_ptr<Copier> drains;  // Only with a cache.
+    std::unique_ptr<Copier> write_backs;  // Only with a cache.
   };
 
   // What crosses the link to the host yields to loads, for which requests are waiting.
@@ -43,9 +43,9 @@ class Device {
         resources_(std::move(parts.resources)),
         cache_(parts.cache),
         loads_(std::move(parts.loads), Order::kShortestFirst),
-        drains_(cache_.empty()
-                    ? nullptr
-                    : std::make_unique<Queue>(std::move(parts.drains), Order::kArrival, &loads_)),
+        write_backs_(cache_.empty() ? nullptr
+                                    : std::make_unique<Queue>(std::move(parts.write_backs),
+                                                              Order::kArrival, &loads_)),
         stores_(std::move(parts.stores), Order::kArrival, cache_.empty() ? &loads_ : nullptr) {}
   virtual ~Device() = default;
 
@@ -54,7 +54,7 @@ class Device {
   Queue& loads() { return loads_; }
   Queue& stores() { return stores_; }
   // Requires a cache.
-  Queue& drains() { return *drains_; }
+  Queue& write_backs() { return *write_backs_; }
 
   // Requires memory of this device, and one caller at a time. May be slow.
   virtual absl::StatusOr<memory::Region> Import(const memory::Export& exported) = 0;
@@ -67,7 +67,7 @@ class Device {
   const std::shared_ptr<void> resources_;
   const memory::Extent cache_;
   Queue loads_;
-  const std::unique_ptr<Queue> drains_;
+  const std::unique_ptr<Queue> write_backs_;
   Queue stores_;
 };
 

@@ -82,8 +82,8 @@ class GpuCopier final : public Copier {
     link_.SetPaced(busy && !piece.awaited);
     waits_for_turns_ = false;
     for (Part& part : piece.parts) {
-      if (part.route == Route::kDrain) {
-        KVD_RETURN_IF_ERROR(flight.Drain(part));
+      if (part.route == Route::kWriteBack) {
+        KVD_RETURN_IF_ERROR(flight.WriteBack(part));
       } else if (IsDirect(part, flight, busy)) {
         KVD_RETURN_IF_ERROR(flight.CopyDirectly(part));
       } else {

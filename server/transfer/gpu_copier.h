@@ -17,7 +17,7 @@ struct GpuCopierOptions {
   int ordinal = 0;  // The calling thread's GPU.
   Direction direction = Direction::kScatter;
   Path path = Path::kAuto;
-  // Both must outlive the copier. One that only drains needs no staging.
+  // Both must outlive the copier. One that only writes back needs no staging.
   WorkerProbe* probe = nullptr;
   std::span<std::byte> staging;
 };

@@ -5,13 +5,14 @@
 #include "server/memory/gpu.h"
 #include "server/memory/gpu_importer.h"
 #include "server/transfer/device.h"
+#include "server/transfer/fatal.h"
 #include "server/transfer/gpu_copier.h"
 
 namespace kvdepot::transfer {
 namespace {
 
-DeviceInfo InfoOf(const memory::Gpu& gpu, uint64_t pool_bytes) {
-  return {gpu.uuid, gpu.name, gpu.numa_node, pool_bytes, gpu.shareable, gpu.driver_version};
+DeviceInfo InfoOf(const memory::Gpu& gpu, uint64_t staging_bytes) {
+  return {gpu.uuid, gpu.name, gpu.numa_node, staging_bytes, gpu.shareable, gpu.driver_version};
 }
 
 struct GpuResources {
@@ -23,10 +24,11 @@ struct GpuResources {
 absl::StatusOr<std::shared_ptr<GpuResources>> TakeResources(const memory::Gpu& gpu,
                                                             const Options& options) {
   auto taken = std::make_shared<GpuResources>();
-  KVD_ASSIGN_OR_RETURN(taken->staging, memory::OpenGpuPool(gpu, options.gpu_pool_bytes));
-  if (taken->staging.bytes < options.gpu_pool_bytes) {
+  KVD_ASSIGN_OR_RETURN(taken->staging, memory::OpenGpuPool(gpu, options.gpu_staging_bytes));
+  if (taken->staging.bytes < options.gpu_staging_bytes) {
     spdlog::warn("{} is nearly full, so its GPU pool is {} and not {}; small pages may be slower",
-                 gpu.uuid, FormatBytes(taken->staging.bytes), FormatBytes(options.gpu_pool_bytes));
+                 gpu.uuid, FormatBytes(taken->staging.bytes),
+                 FormatBytes(options.gpu_staging_bytes));
   }
   KVD_ASSIGN_OR_RETURN(taken->probe, WorkerProbe::Create(gpu.ordinal));
   if (options.gpu_cache_bytes == 0) return taken;
@@ -77,6 +79,7 @@ absl::StatusOr<std::vector<DeviceInfo>> ListGpus() {
 
 absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const Options& options,
                                                 memory::HostPool& host_pool) {
+  cuda::OnFatalError(ExitAfter);
   KVD_ASSIGN_OR_RETURN(const memory::Gpu gpu, memory::FindGpu(uuid));
   KVD_ASSIGN_OR_RETURN(const std::shared_ptr<GpuResources> resources, TakeResources(gpu, options));
   const memory::GpuPool& pool = resources->staging;
@@ -91,7 +94,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const O
                        make_copier(Direction::kGather, staging.last(staging.size() / 2)));
   if (resources->cache) {
     parts.cache = {resources->cache.get(), options.gpu_cache_bytes};
-    KVD_ASSIGN_OR_RETURN(parts.drains, make_copier(Direction::kGather, {}));
+    KVD_ASSIGN_OR_RETURN(parts.write_backs, make_copier(Direction::kGather, {}));
   }
   KVD_ASSIGN_OR_RETURN(cuda::Stream reads, cuda::MakeStream());
   KVD_RETURN_IF_ERROR(

@@ -62,7 +62,7 @@ absl::Status GpuFlight::CopyDirectly(const Part& part) {
   return absl::OkStatus();
 }
 
-absl::Status GpuFlight::Drain(const Part& part) {
+absl::Status GpuFlight::WriteBack(const Part& part) {
   return Cross(part, {0, part.objects.size(), part.first_layer, part.layers}, nullptr);
 }
 
@@ -78,9 +78,9 @@ absl::Status GpuFlight::Stage(Part& part) {
     for (Part::Object& object : part.objects) encoded_.push_back(&object);
   }
   if (!CanStage(part)) {
-    return absl::ResourceExhaustedError(
-        fmt::format("one layer of a chunk needs {} of staging, and has {}; raise gpu_pool.size",
-                    FormatBytes(BytesToStage(part, 1)), FormatBytes(room())));
+    return absl::ResourceExhaustedError(fmt::format(
+        "one layer of a chunk needs {} of staging, and has {}; raise gpu_pool.staging_size",
+        FormatBytes(BytesToStage(part, 1)), FormatBytes(room())));
   }
 
   // One slice, unless the part is larger than the staging.

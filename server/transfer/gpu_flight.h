@@ -27,7 +27,7 @@ class GpuFlight {
   // Each enqueues one part, which must stay in place until it has ended.
   absl::Status CopyDirectly(const Part& part);
   absl::Status Stage(Part& part);
-  absl::Status Drain(const Part& part);
+  absl::Status WriteBack(const Part& part);
 
   bool HasEnded() const;
   // Unless it is `urgent`, the wait may run a little long, to save CPU time.

@@ -81,7 +81,7 @@ class HostCopier final : public Copier {
       });
     };
     if (direction_ == Direction::kScatter) cross();
-    if (part.route != Route::kDrain) RunTwin(part, number, whole);
+    if (part.route != Route::kWriteBack) RunTwin(part, number, whole);
     if (direction_ == Direction::kGather) cross();
   }
 
@@ -131,7 +131,7 @@ std::unique_ptr<Device> OpenHost(const Options& options) {
         std::make_shared<std::vector<std::byte>>(std::min(options.gpu_cache_bytes, 256 * kMiB));
     parts.resources = cache;
     parts.cache = *cache;
-    parts.drains = std::make_unique<HostCopier>(Direction::kGather, 1);
+    parts.write_backs = std::make_unique<HostCopier>(Direction::kGather, 1);
   }
   return std::make_unique<HostDevice>(std::move(parts));
 }

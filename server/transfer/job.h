@@ -6,7 +6,7 @@
 
 namespace kvdepot::transfer {
 
-// A load, store or drain, as a source of pieces. Calls come from one thread at a time.
+// A load, store or write-back, as a source of pieces. Calls come from one thread at a time.
 class Job {
  public:
   virtual ~Job() = default;

@@ -21,7 +21,7 @@ enum class Codec { kNone, kLossless };
 struct Options {
   Path path = Path::kAuto;
   Codec codec = Codec::kNone;
-  uint64_t gpu_pool_bytes = 256 * kMiB;  // For staging.
+  uint64_t gpu_staging_bytes = 256 * kMiB;  // For staging.
   uint64_t gpu_cache_bytes = 0;
   // Threads that copy host memory, for each direction.
   uint32_t cpu_threads = std::clamp(std::thread::hardware_concurrency(), 1U, 4U);

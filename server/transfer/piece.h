@@ -18,7 +18,7 @@ enum class Route {
   kHostPool,   // Between the pages and the host pool.
   kGpuCache,   // Between the pages and the GPU cache.
   kPromotion,  // From the host pool into the GPU cache, and on into the pages.
-  kDrain,      // From the GPU cache into the host pool.
+  kWriteBack,  // From the GPU cache into the host pool.
 };
 
 // What the objects of one part have in common.
@@ -27,8 +27,8 @@ struct Form {
                     size_t layers) {
     return {route, &geometry, coded, first_layer, layers, geometry.StoredLayerBytes(coded)};
   }
-  static Form Drain(uint64_t stored_bytes) {
-    return {.route = Route::kDrain, .layers = 1, .layer_bytes = stored_bytes};
+  static Form WriteBack(uint64_t stored_bytes) {
+    return {.route = Route::kWriteBack, .layers = 1, .layer_bytes = stored_bytes};
   }
 
   // The time that one object takes, in bytes over the link.
@@ -36,7 +36,7 @@ struct Form {
   bool operator==(const Form&) const = default;
 
   Route route = Route::kHostPool;
-  const layout::Geometry* geometry = nullptr;  // Null for a drain.
+  const layout::Geometry* geometry = nullptr;  // Null for a write-back.
   bool coded = false;
   size_t first_layer = 0;
   size_t layers = 0;

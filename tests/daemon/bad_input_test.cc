@@ -71,13 +71,13 @@ std::vector<Case<v1::AttachRequest>> BadAttachments() {
       {kInvalidArgument, "tenant has 5000 bytes",
        [](auto& r) { r.set_tenant(std::string(5000, 'x')); }},
       {kInvalidArgument, "regions[0]: set memfd", [](auto& r) { r.mutable_regions(0)->Clear(); }},
-      {kInvalidArgument, "regions[0]: file_descriptor is 99",
-       [](auto& r) { r.mutable_regions(0)->mutable_memfd()->set_file_descriptor(99); }},
-      {kInvalidArgument, "control_block: file_descriptor",
-       [](auto& r) { r.mutable_control_block()->set_file_descriptor(99); }},
+      {kInvalidArgument, "regions[0]: descriptor_index is 99",
+       [](auto& r) { r.mutable_regions(0)->mutable_memfd()->set_descriptor_index(99); }},
+      {kInvalidArgument, "control_block: descriptor_index",
+       [](auto& r) { r.mutable_control_block()->set_descriptor_index(99); }},
       {kInvalidArgument, "mailbox has 65536 bytes",
        [](auto& r) { *r.mutable_mailbox() = r.control_block(); }},
-      {kInvalidArgument, "process_descriptor", [](auto& r) { r.set_process_descriptor(99); }},
+      {kInvalidArgument, "pidfd_index", [](auto& r) { r.set_pidfd_index(99); }},
       {kNotFound, "descriptor_ticket",
        [](auto& r) { r.set_descriptor_ticket(std::string(16, 'x')); }},
       {kFailedPrecondition, R"(regions[0]: the daemon does not see the GPU "GPU-absent")",
@@ -166,7 +166,7 @@ TEST_P(FaultsBadInput, ABadHandleIsRefusedByField) {
   for (const int fd :
        {open("/dev/null", O_RDWR | O_CLOEXEC), memfd_create("unsealable", MFD_CLOEXEC)}) {
     const auto spoil = [&](auto& request, auto& channel) {
-      request.mutable_regions(0)->mutable_memfd()->set_file_descriptor(
+      request.mutable_regions(0)->mutable_memfd()->set_descriptor_index(
           Must(channel.Add(UniqueFd(fd))));
     };
     EXPECT_THAT(raw_->Attach(spoil), FailsWith(kInvalidArgument, "MFD_ALLOW_SEALING"));
@@ -188,7 +188,7 @@ TEST_P(FaultsBadInput, ABadTransferIsRefusedByField) {
 
   v1::StoreRequest orphan;
   *orphan.mutable_transfer() = raw_->TransferOf(PromptKeys(2, 1), {0});
-  orphan.set_position(3);
+  orphan.set_first_chunk(3);
   EXPECT_THAT(raw_->Call(&Stub::Store, orphan), FailsWith(kInvalidArgument, "parent_key"));
 }
 
@@ -203,6 +203,15 @@ TEST_P(FaultsBadInput, AnUnknownLeaseOrAnotherInstancesIsRefused) {
   EXPECT_EQ(Holdings().leases(), 1);
 }
 
+TEST_P(FaultsBadInput, AnEmptyTransferSucceedsAndEndsItsLeaseButOnePastItsKeysFails) {
+  Client& client = bystander_->client();
+  EXPECT_OK(client.Load({.lease = client.Lookup(keys_).get().lease}).Wait().status);
+  EXPECT_TRUE(Eventually([&] { return Holdings().leases() == 0; }));
+  EXPECT_OK(client.Store({.keys = keys_, .first_chunk = 8}).Wait().status);
+  EXPECT_THAT(client.Store({.keys = keys_, .first_chunk = 9}).Wait().status,
+              FailsWith(kInvalidArgument, "first_chunk is 9"));
+}
+
 TEST_P(FaultsBadInput, TheLibraryReportsBadOptionsAtOnce) {
   ClientOptions options = worker_->kv().Options();
   options.socket = socket();
@@ -213,6 +222,9 @@ TEST_P(FaultsBadInput, TheLibraryReportsBadOptionsAtOnce) {
   std::vector<std::byte> unshared(1 << 20);
   options.layout->layers[2].tensors[0].data = unshared.data();
   EXPECT_THAT(Client::Create(options), FailsWith(kInvalidArgument, "layout"));
+
+  options.lookup_timeout = {};
+  EXPECT_THAT(Client::Create(options), FailsWith(kInvalidArgument, "lookup_timeout"));
 }
 
 }  // namespace

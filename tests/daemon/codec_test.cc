@@ -75,7 +75,7 @@ TEST_P(TiersCodec, WhatDoesNotCompressIsStoredPlain) {
 }
 
 TEST_P(TiersCodec, AnObjectLargerThanTheStagingGoesLayerByLayer) {
-  StartDaemon("64MiB", std::string(kLossless) + "\ngpu_pool.size: 8MiB");
+  StartDaemon("64MiB", std::string(kLossless) + "\ngpu_pool.staging_size: 8MiB");
   constexpr ModelShape kShape{.layers = 21, .block_tokens = 32};
   Worker worker(backend(), kShape, 4);
   Must(worker.kv().UseSample(PlausibleKv(kShape.block_bytes(), 1)));

@@ -266,10 +266,10 @@ TEST_P(CliCommands, DetachFreesWhatAFrozenWorkerHolds) {
   EXPECT_EQ(worker["pid"], child->pid());
   EXPECT_THAT(Cli({"detach", "99"}), Exits(1, "there is no worker 99"));
   EXPECT_EQ(Cli({"detach", worker["id"].dump()}).code, 0);
-  EXPECT_EQ(Holdings().leases() + Holdings().mapped_bytes() + Holdings().attachments(), 0);
+  EXPECT_EQ(Holdings().leases() + Holdings().mapped_bytes() + Holdings().workers(), 0);
 
   child->Signal(SIGCONT);
-  EXPECT_TRUE(Eventually([&] { return Holdings().attachments() == 1; }));
+  EXPECT_TRUE(Eventually([&] { return Holdings().workers() == 1; }));
 }
 
 TEST_P(CliCommands, TheLogLevelChangesWhileItRuns) {
@@ -299,6 +299,16 @@ TEST_P(CliCommands, StatusTellsOfANamespaceThatIsWrittenAndNeverHit) {
   EXPECT_EQ(CliJson({"status"})["warnings"].size(), 0);
 }
 
+TEST_P(CliCommands, StatusTellsSoonerOnceANamespaceHasFilledThePoolUnhit) {
+  StartDaemon("2MiB");
+  Worker worker = NewWorker();
+  for (uint64_t prompt = 0; prompt < 4; ++prompt) {
+    ASSERT_EQ(Status().warnings_size(), 0);
+    worker.Store(PromptKeys(prompt, 32));
+  }
+  EXPECT_THAT(Cli({"status"}), Exits(0, "has stored 2 MiB and never been hit"));
+}
+
 TEST_P(CliCommands, ConfigShowGivesEffectiveValuesAndNoSecret) {
   const std::string secret = "0123456789abcdef";
   StartDaemon("16 Mi", "access.admin_token: " + secret + "\ntenants: {a: {token: " + secret + "}}");
@@ -314,7 +324,7 @@ TEST_P(CliCommands, ConfigShowGivesEffectiveValuesAndNoSecret) {
 }
 
 TEST_P(CliCommands, DoctorAndVersionAskTheDaemonIfThereIsOne) {
-  PrepareDaemon("16MiB", "gpu_pool.size: 100MiB");
+  PrepareDaemon("16MiB", "gpu_pool.staging_size: 100MiB");
   EXPECT_EQ(CliJson({"version"})["daemon_version"], nullptr);
   EXPECT_THAT(Cli({"doctor"}), Exits(0, "must leave about 864 MiB free"));
   Must(daemon().Start());

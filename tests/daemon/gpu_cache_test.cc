@@ -14,9 +14,9 @@ constexpr Target kCpuStaged{"cpu", Backend::kCpu, "staged"};
 class TiersGpuCache : public OperatorTest {
  protected:
   v1::GpuStatus Gpu() const { return Status().gpus(0); }
-  // How many of the prompt's blocks come from the cache, once nothing is draining.
+  // How many of the prompt's blocks come from the cache, once all is written back.
   uint64_t CachedBlocks(Worker& worker, const std::vector<Key>& keys) const {
-    EXPECT_TRUE(Eventually([&] { return Holdings().pinned_objects() == 0; }));
+    EXPECT_TRUE(Eventually([&] { return Holdings().in_use_objects() == 0; }));
     const uint64_t before = Gpu().cache_read_bytes();
     EXPECT_EQ(worker.Restore(keys), keys.size());
     return (Gpu().cache_read_bytes() - before) / kSmallModel.block_bytes();
@@ -25,7 +25,7 @@ class TiersGpuCache : public OperatorTest {
 INSTANTIATE_TEST_SUITE_P(, TiersGpuCache, testing::Values(kCpuStaged, kCuda),
                          testing::PrintToStringParamName());
 
-TEST_P(TiersGpuCache, KeepsWhatWasStoredOrLoadedLastAndTheRestHasDrained) {
+TEST_P(TiersGpuCache, KeepsWhatWasStoredOrLoadedLastAndTheRestIsWrittenBack) {
   StartDaemon("16MiB", "gpu_pool.cache_size: 512KiB");  // 32 blocks.
   Worker worker = NewWorker();
   for (uint64_t prompt = 0; prompt < 3; ++prompt) {
@@ -63,10 +63,10 @@ TEST_P(TiersGpuCache, ACopyGoesWithItsObject) {
   EXPECT_EQ(worker.Restore(PromptKeys(3, 32)), 32);
 }
 
-TEST_P(TiersGpuCache, OthersWaitForTheDrainEvenOfAWorkerThatHasLeft) {
+TEST_P(TiersGpuCache, OthersWaitForTheWriteBackEvenOfAWorkerThatHasLeft) {
   StartDaemon("128MiB",
               "gpu_pool.cache_size: 128MiB\ntransfer.codec: lossless\ndisk: {path: disk, size: "
-              "256MiB}\nfetch_time: 20s");
+              "256MiB}\nfetch_timeout: 20s");
   const auto sample = PlausibleKv(3 * kLargeModel.block_bytes(), 1);
   const std::vector<Key> keys = PromptKeys(1, 64);
   const Ids blocks = Range(0, 64);

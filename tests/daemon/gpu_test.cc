@@ -259,7 +259,7 @@ TEST_P(FaultsGpuMemory, AKilledWorkersMemoryIsFreeWithinTwoSeconds) {
 
 // Failure case 36.
 TEST_P(FaultsGpuMemory, ANearlyFullGpuGetsLessStagingOrAClearRefusal) {
-  StartDaemon("64MiB", "gpu_pool.size: 2GiB");
+  StartDaemon("64MiB", "gpu_pool.staging_size: 2GiB");
   Worker worker(backend(), kLargeModel, 32);
   ClientOptions options = worker.kv().Options();
   options.socket = socket();
@@ -274,7 +274,7 @@ TEST_P(FaultsGpuMemory, ANearlyFullGpuGetsLessStagingOrAClearRefusal) {
     return std::pair(std::move(taken), std::move(waiting));
   }();
   ASSERT_OK(client.second->WaitUntilAttached(std::chrono::seconds(30)));
-  EXPECT_LT(Status().gpus(0).pool_bytes(), kGiB);
+  EXPECT_LT(Status().gpus(0).staging_bytes(), kGiB);
 
   worker.Attach(socket());
   worker.Store(PromptKeys(1, 32));
@@ -287,7 +287,7 @@ TEST_P(FaultsGpuMemory, AReservedGpuServesAWorkerThatTookAllTheRest) {
   Worker worker(backend(), kLargeModel, 32);
   const auto taken = FillGpu(64 * kMiB);
   worker.Attach(socket());
-  EXPECT_EQ(Status().gpus(0).pool_bytes(), 256 * kMiB);
+  EXPECT_EQ(Status().gpus(0).staging_bytes(), 256 * kMiB);
   worker.Store(PromptKeys(1, 32));
   EXPECT_EQ(worker.Restore(PromptKeys(1, 32)), 32);
 }

@@ -35,7 +35,7 @@ class LayoutGrouping : public DaemonTest {
                            request.clear_chunk_tokens();
                          }));
     std::vector<std::string> report = {fmt::format("chunk {}", response.chunk_tokens())};
-    for (const v1::TransferGroup& group : response.groups()) {
+    for (const v1::TransferGroup& group : response.transfer_groups()) {
       report.push_back(fmt::format(
           "({}) in {}: kv {}, heads {}, block {}{}", fmt::join(group.layers(), ","),
           group.engine_group(), group.kv_count(), group.heads(), group.tokens_per_block(),

@@ -65,7 +65,7 @@ TEST_P(LayoutHybrid, OnlyTheNeededChunksAreLeasedAndLoaded) {
 
   const Hit hit = worker.client().Lookup(keys).get();
   EXPECT_EQ(hit.chunks, 20);
-  EXPECT_EQ(Holdings().pinned_objects(), 20 + 3 + 1);
+  EXPECT_EQ(Holdings().in_use_objects(), 20 + 3 + 1);
   Tables tables = worker.Consecutive(30, 20);
   EXPECT_EQ(worker.Load(keys, tables, hit.lease).bytes, 24 * kGroupBytes);
   KeepOnly(tables[1], 17, 20);

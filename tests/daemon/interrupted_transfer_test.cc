@@ -107,7 +107,7 @@ TEST_P(FaultsTransfer, ALoadStalledPastItsLeaseSurvivesAFlood) {
   EXPECT_OK(reader.Verify(keys, Range(5, 16)));
 }
 
-// Failure case 7. TiersWriter has the same with the writer frozen after it has reserved.
+// Failure case 7.
 TEST_P(FaultsTransfer, AFrozenWriterBlocksNobodyAndCannotOverwrite) {
   StartDaemon();
   Worker other = NewWorker();
@@ -129,8 +129,9 @@ TEST_P(FaultsTransfer, AFrozenWriterBlocksNobodyAndCannotOverwrite) {
   EXPECT_EQ(other.Restore(keys), 8);
 }
 
+// Failure case 7, for a worker that gives up when the daemon has reserved room and is copying.
 TEST_P(FaultsTransfer, AStoreCancelledMidCopyPublishesNothingOverwritten) {
-  StartDaemon("256MiB");
+  StartDaemon("320MiB");
   Worker worker = NewWorker(kLargeModel, 256);
   const Ids blocks = Range(0, 256);
   bool caught = false;
@@ -146,7 +147,10 @@ TEST_P(FaultsTransfer, AStoreCancelledMidCopyPublishesNothingOverwritten) {
     Must(worker.kv().Poison());
     ThawDaemon();
     ASSERT_TRUE(BecomesPending(0));
-    caught = worker.Restore(keys) < keys.size();
+    const uint32_t published = worker.Restore(keys);
+    caught = published < keys.size();
+    EXPECT_EQ(worker.Store(keys).stored_objects, keys.size() - published);
+    EXPECT_EQ(worker.Restore(keys), keys.size());
   }
   EXPECT_TRUE(caught);
 }

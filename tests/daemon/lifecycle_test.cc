@@ -81,7 +81,7 @@ TEST_P(FaultsLifecycle, TwentyKillsLeaveNothingInTheWayAndASecondDaemonIsRefused
   EXPECT_THAT(second->errors(), HasSubstr("another kvdepotd is serving"));
 
   const std::vector<Key> keys = PromptKeys(1, 8);
-  ASSERT_TRUE(Eventually([&] { return worker.client().Lookup(keys).get().error.ok(); }));
+  ASSERT_TRUE(Eventually([&] { return worker.client().Lookup(keys).get().status.ok(); }));
   worker.Store(keys);
   EXPECT_EQ(worker.Restore(keys), 8);
 }
@@ -99,7 +99,7 @@ TEST_P(FaultsLifecycle, AVeryLargePoolServesAndStopsWhileItGrows) {
   Worker worker = NewWorker();
   worker.Store(PromptKeys(1, 8));
   EXPECT_EQ(worker.Restore(PromptKeys(1, 8)), 8);
-  EXPECT_EQ(Status().host_pool().pinned_bytes() > 0, backend() == Backend::kCuda);
+  EXPECT_EQ(Status().host_pool().page_locked_bytes() > 0, backend() == Backend::kCuda);
   daemon().process().Signal(SIGTERM);
   EXPECT_EQ(daemon().process().Wait(absl::Seconds(30)), 0);
 }

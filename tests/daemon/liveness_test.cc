@@ -23,7 +23,7 @@ class FaultsLiveness : public DaemonTest {
     EXPECT_TRUE(Eventually(
         [&] {
           const v1::Holdings now = Holdings();
-          return now.attachments() + now.mapped_bytes() + now.leases() + now.pinned_objects() == 0;
+          return now.workers() + now.mapped_bytes() + now.leases() + now.in_use_objects() == 0;
         },
         absl::Seconds(2)));
   }
@@ -55,7 +55,7 @@ TEST_P(FaultsLiveness, AClientAttachesAgainAfterARestartAndOldLeasesAreRefused) 
 
   Must(daemon().Start());
   EXPECT_NE(Status().boot_id(), old_boot);
-  ASSERT_TRUE(Eventually([&] { return worker.client().Lookup(keys).get().error.ok(); }));
+  ASSERT_TRUE(Eventually([&] { return worker.client().Lookup(keys).get().status.ok(); }));
   EXPECT_EQ(worker.Store(keys).stored_objects, 8);
   EXPECT_NE(worker.client().Lookup(keys).get().lease, 0);  // The new daemon's first.
 
@@ -96,7 +96,7 @@ TEST_P(FaultsLiveness, AnAbsentLateOrFrozenDaemonIsAMiss) {
   ASSERT_OK(early->Store({.keys = keys, .addresses = {Blocks{blocks}}}).Wait().status);
 
   FreezeDaemon();
-  EXPECT_THAT(early->Lookup(keys).get().error, FailsWith(kDeadlineExceeded, ""));
+  EXPECT_THAT(early->Lookup(keys).get().status, FailsWith(kDeadlineExceeded, ""));
   expect_misses_at_once(*early);
   const auto late = Must(Client::Create(options));
   EXPECT_FALSE(late->WaitUntilAttached(milliseconds(100)).ok());
@@ -153,7 +153,7 @@ TEST_P(FaultsLiveness, SharedMemoryCannotBeShrunkOrClosedUnderTheDaemon) {
   std::vector<SharedMemory> shared = options.host_memory;
   shared.push_back(Must(SharedMemory::Create(4096)));
   Must(raw.Attach([&](auto& request, auto& channel) {
-    request.mutable_control_block()->set_file_descriptor(
+    request.mutable_control_block()->set_descriptor_index(
         Must(channel.AddCopy(shared.back().descriptor())));
   }));
   reinterpret_cast<ControlEntry*>(shared.back().bytes().data())->Open(1);

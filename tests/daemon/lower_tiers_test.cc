@@ -31,7 +31,7 @@ class LowerTierTest : public OperatorTest {
   }
   void StartWithTier(const std::string& pool = "16MiB") {
     StartDaemon(pool, (GetParam().name == std::string("cluster") ? OnCluster() : kOnDisk) +
-                          std::string("fetch_time: 20s"));
+                          std::string("fetch_timeout: 20s"));
   }
   void Restart(int signal = SIGTERM) {
     daemon().process().Signal(signal);
@@ -44,7 +44,7 @@ class LowerTierTest : public OperatorTest {
   // A daemon on another machine, and a worker of its.
   struct Peer {
     explicit Peer(const std::string& settings)
-        : daemon(Must(harness::PrivateDaemon::Create("host_pool.size: 16MiB\nfetch_time: 20s\n" +
+        : daemon(Must(harness::PrivateDaemon::Create("host_pool.size: 16MiB\nfetch_timeout: 20s\n" +
                                                      settings))) {
       Must(daemon->Start());
       worker.Attach(daemon->socket());
@@ -85,7 +85,7 @@ TEST_P(TiersBelow, WhatTheHostPoolHasLostComesBackAndIsCounted) {
 
 TEST_P(TiersBelow, CodedObjectsStayCodedAndLoadWithTheCodecOff) {
   const std::string tier = (GetParam().name == std::string("cluster") ? OnCluster() : kOnDisk) +
-                           std::string("fetch_time: 20s\n");
+                           std::string("fetch_timeout: 20s\n");
   StartDaemon("16MiB", tier + "transfer.codec: lossless");
   auto sample = PlausibleKv(8 * kSmallModel.block_bytes(), 1);
   harness::FillWithNoise(std::span(sample).last(kSmallModel.page_bytes()), 1);  // Some stay plain.
@@ -250,32 +250,52 @@ TEST_P(TiersDaemon, AHundredKillsAmidWritesLoadNoWrongByteAndLoseNothingFlushed)
   EXPECT_GT(restored, 100);
 }
 
-// Failure case 28; tests/tiers has the other kinds of damage.
-TEST_P(TiersDaemon, AFlippedBitOnDiskIsOneFailureAndThenAShorterHit) {
+// Failure case 28; tests/tiers has the full disk.
+TEST_P(TiersDaemon, DamageOnDiskIsCountedOnceAndThenAShorterHit) {
+  constexpr size_t kRecord = 16 * kKiB;  // A block of kSmallModel.
+  struct Damage {
+    void (*apply)(std::string& data, size_t chunk_5);
+    uint32_t hit;
+    uint64_t failures;
+  };
+  const std::array damages = {
+      Damage{[](std::string& data, size_t at) { data[at] ^= 1; }, 5, 1},
+      Damage{[](std::string& data, size_t at) { data.replace(at + 4096, 4096, 4096, 0); }, 5, 1},
+      Damage{[](std::string& data, size_t at) {
+               std::swap_ranges(&data[at - kRecord], &data[at], &data[at]);
+             },
+             4, 2},
+      Damage{[](std::string& data, size_t /*at*/) { data.clear(); }, 0, 1}};
   StartDaemon("16MiB", "disk: {path: disk, size: 16MiB}");
-  const std::vector<Key> keys = PromptKeys(1, 8);
-  std::string sample(64, '\0');
-  {
+  for (uint64_t prompt = 0; prompt < damages.size(); ++prompt) {
+    const Damage& damage = damages.at(prompt);
+    const std::vector<Key> keys = PromptKeys(prompt, 8);
+    std::string sample(64, '\0');
     Worker worker = NewWorker();
     worker.Store(keys);
     Must(worker.kv().memory().Read(5 * kSmallModel.page_bytes(),
                                    std::as_writable_bytes(std::span(sample))));
+    worker.Detach();
+    Restart();
+    for (const auto& entry : std::filesystem::directory_iterator(daemon().folder() / "disk")) {
+      std::ifstream file(entry.path(), std::ios::binary);
+      std::string data(std::istreambuf_iterator<char>(file), {});
+      const size_t at = data.find(sample);
+      if (at == std::string::npos) continue;
+      damage.apply(data, at);
+      std::ofstream(entry.path(), std::ios::binary) << data;
+    }
+    worker.Attach(socket());
+    for (int attempt = 0; attempt < 3; ++attempt) EXPECT_EQ(worker.Restore(keys), damage.hit);
+    EXPECT_EQ(TierState().failures(), damage.failures) << prompt;
+    if (damage.hit > 0) {
+      EXPECT_THAT(Cli({"status"}), Exits(0, "is damaged"));
+    }
+    worker.Store(keys);
+    worker.Detach();
+    Restart();
+    EXPECT_EQ(NewWorker().Restore(keys), 8);
   }
-  Restart();
-  for (const auto& entry : std::filesystem::directory_iterator(daemon().folder() / "disk")) {
-    std::fstream file(entry.path(), std::ios::in | std::ios::out | std::ios::binary);
-    const size_t at = std::string(std::istreambuf_iterator<char>(file), {}).find(sample);
-    if (at != std::string::npos)
-      file.seekp(static_cast<std::streamoff>(at)).put(static_cast<char>(sample[0] ^ 1));
-  }
-  Worker worker = NewWorker();
-  for (int attempt = 0; attempt < 3; ++attempt) EXPECT_EQ(worker.Restore(keys), 5);
-  EXPECT_EQ(TierState().failures(), 1);
-  EXPECT_THAT(Cli({"status"}), Exits(0, "is damaged"));
-  worker.Store(keys);
-  worker.Detach();
-  Restart();
-  EXPECT_EQ(NewWorker().Restore(keys), 8);
 }
 
 TEST_P(TiersDaemon, AFolderInUseAndBadTierSettingsAreRefused) {
@@ -340,7 +360,7 @@ TEST_P(TiersDaemon, WhatAnotherDaemonStillHoldsCannotUndoAPurge) {
 
 // Failure case 29.
 TEST_P(TiersDaemon, AStalledClusterIsLeftOutAndMemoryStaysFlat) {
-  StartDaemon("16MiB", OnCluster() + "fetch_time: 1m");
+  StartDaemon("16MiB", OnCluster() + "fetch_timeout: 1m");
   Worker worker = NewWorker();
   uint64_t prompt = 0;
   const auto work = [&](int requests) {
@@ -365,6 +385,20 @@ TEST_P(TiersDaemon, AStalledClusterIsLeftOutAndMemoryStaysFlat) {
   ASSERT_TRUE(Eventually([&] { return TierState().reachable(); }, absl::Minutes(1)));
   Flush();
   EXPECT_EQ(Peer(OnCluster()).worker.Restore(PromptKeys(prompt, 16)), 16);
+}
+
+// Failure case 29. The hits overtake a miss that is waiting for the cluster.
+TEST_P(TiersDaemon, AHostHitNeverWaitsForAStalledCluster) {
+  StartDaemon("16MiB", OnCluster() + "cluster.timeout: 5s\nfetch_timeout: 1m");
+  Worker worker = NewWorker();
+  worker.Store(PromptKeys(1, 16));
+  Flush();
+  server_->process().Signal(SIGSTOP);
+  const std::future<Hit> miss = worker.client().Lookup(PromptKeys(2, 16));
+  for (int i = 0; i < 10; ++i) ASSERT_EQ(worker.Restore(PromptKeys(1, 16)), 16);
+  EXPECT_EQ(miss.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  server_->process().Signal(SIGCONT);
+  miss.wait();
 }
 
 TEST_P(TiersDaemon, AClusterThatIsDownOrHasLostAllCostsOnlyItsOwnObjects) {

@@ -11,7 +11,7 @@ class FaultsMailbox : public DaemonTest {
  protected:
   void Attach(RawClient& raw) {
     Must(raw.Attach([this](auto& request, auto& channel) {
-      request.mutable_mailbox()->set_file_descriptor(Must(channel.AddCopy(memory_.descriptor())));
+      request.mutable_mailbox()->set_descriptor_index(Must(channel.AddCopy(memory_.descriptor())));
     }));
   }
 

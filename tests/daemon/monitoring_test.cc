@@ -35,9 +35,9 @@ TEST_P(CliMonitoring, ARouterThatFollowsTheEventsKnowsWhatIsCached) {
     std::map<std::string, Json> cached;
     const std::string output = events->output();
     for (const Json& event : JsonLines(output.substr(0, output.rfind('\n')))) {
-      if (event["kind"] == "KIND_STORED") cached[event["key"]] = event;
-      if (event["kind"] == "KIND_EVICTED") cached.erase(event["key"]);
-      if (event["kind"] == "KIND_PURGED") cached.clear();
+      if (event["kind"] == "stored") cached[event["key"]] = event;
+      if (event["kind"] == "evicted") cached.erase(event["key"]);
+      if (event["kind"] == "purged") cached.clear();
     }
     return cached;
   };

@@ -43,7 +43,7 @@ TEST_P(ClientRoundTrip, ManyPiecesArriveWhole) {
 }
 
 TEST_P(ClientRoundTrip, AChunkMayBeLargerThanTheStaging) {
-  StartDaemon("64MiB", "gpu_pool.size: 8MiB");
+  StartDaemon("64MiB", "gpu_pool.staging_size: 8MiB");
   Worker worker = NewWorker(kLargeModel, 32, [](auto& options) { options.chunk_tokens = 80; });
   const std::vector<Key> keys = PromptKeys(1, 5, 80);
   const Ids from = Shuffled(32, 25, 1);

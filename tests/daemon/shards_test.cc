@@ -1,6 +1,9 @@
 // Engines of several ranks, and their schedulers.
 
+#include <csignal>
+
 #include "client/harness/attach.h"
+#include "tests/support/child_worker.h"
 #include "tests/support/hybrid_worker.h"
 #include "tests/support/raw_client.h"
 
@@ -49,7 +52,7 @@ TEST_P(LayoutShards, RanksShareOneHitThatNeedsEveryShard) {
   std::array ranks = {NewRank(Rank(0, 3)), NewRank(Rank(1, 3)), std::unique_ptr<HybridWorker>()};
   ranks[0]->Store(keys_);
   ranks[1]->Store(keys_);
-  EXPECT_THAT(scheduler->Lookup(keys_).get().error, FailsWith(kUnavailable, "rank 2"));
+  EXPECT_THAT(scheduler->Lookup(keys_).get().status, FailsWith(kUnavailable, "rank 2"));
 
   ranks[2] = NewRank(Rank(2, 3));
   EXPECT_EQ(scheduler->Lookup(keys_).get().chunks, 0);
@@ -59,20 +62,41 @@ TEST_P(LayoutShards, RanksShareOneHitThatNeedsEveryShard) {
 
   const Hit hit = scheduler->Lookup(keys_).get();
   ASSERT_EQ(hit.chunks, 6);
-  EXPECT_EQ(Holdings().pinned_objects(), 18);
+  EXPECT_EQ(Holdings().in_use_objects(), 18);
   ExpectExactLoad(*ranks[0], hit);
-  EXPECT_EQ(Holdings().pinned_objects(), 12);
+  EXPECT_EQ(Holdings().in_use_objects(), 12);
   EXPECT_THAT(ranks[0]->Load(keys_, ranks[0]->Consecutive(1, 10), hit.lease).status,
               FailsWith(kNotFound, "lease"));
 
   ranks[1].reset();  // Its share goes with it, and the last rank's stays.
-  EXPECT_EQ(Holdings().pinned_objects(), 6);
+  EXPECT_EQ(Holdings().in_use_objects(), 6);
   EXPECT_EQ(scheduler->Lookup(keys_).get().chunks, 0);
   ExpectExactLoad(*ranks[2], hit);
   EXPECT_EQ(Holdings().leases(), 0);
 
   ranks[1] = NewRank(Rank(1, 3));
   ExpectExactLoad(*ranks[1], scheduler->Lookup(keys_).get());
+}
+
+// Failure case 22.
+TEST_P(LayoutShards, AKilledRankMakesLookupsMissAndGivesUpItsShare) {
+  StartDaemon("64MiB");
+  Worker first = NewWorker(kLargeModel, 8, [](ClientOptions& options) { JoinPair(options, 0); });
+  const auto second = StartChildWorker(backend(), socket(), "rank");
+  const std::vector<Key> keys = PromptKeys(0, 8);
+  first.Store(keys);
+  const Hit hit = first.client().Lookup(keys).get();
+  ASSERT_EQ(hit.chunks, 8);
+
+  second->Signal(SIGKILL);
+  EXPECT_TRUE(Eventually([&] { return Holdings().in_use_objects() == 8; }));
+  EXPECT_THAT(first.client().Lookup(keys).get().status, FailsWith(kUnavailable, "rank 1"));
+  const Ids blocks = Shuffled(8, 8, 1);
+  EXPECT_OK(first.client()
+                .Load({.keys = keys, .addresses = {Blocks{blocks}}, .lease = hit.lease})
+                .Wait()
+                .status);
+  EXPECT_OK(first.Verify(keys, blocks));
 }
 
 // Failure case 23.
@@ -140,7 +164,7 @@ TEST_P(LayoutShards, ARankGivesUpOnlyItsOwnShare) {
   ASSERT_EQ(hit.chunks, 10);
   EXPECT_OK(raw.Release(hit.lease, /*this_rank_only=*/true));
   EXPECT_THAT(raw.Release(hit.lease, /*this_rank_only=*/true), FailsWith(kNotFound, "lease"));
-  EXPECT_EQ(Holdings().pinned_objects(), 10);
+  EXPECT_EQ(Holdings().in_use_objects(), 10);
   ExpectExactLoad(*first, hit);
 }
 

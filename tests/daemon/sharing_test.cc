@@ -98,7 +98,7 @@ TEST_P(FaultsSharing, AbandonedAndTwiceReleasedLeasesLeaveNoPin) {
   RawClient raw(socket(), worker.kv().Options());
   Must(raw.Attach());
   for (int i = 0; i < 10'000; ++i) ASSERT_NE(Must(raw.Lookup(keys)).lease(), 0);
-  EXPECT_TRUE(Eventually([&] { return Holdings().leases() + Holdings().pinned_objects() == 0; }));
+  EXPECT_TRUE(Eventually([&] { return Holdings().leases() + Holdings().in_use_objects() == 0; }));
   EXPECT_EQ(flooder.Store(PromptKeys(2, 64)).stored_objects, 64);  // The whole pool.
 }
 
@@ -117,14 +117,14 @@ TEST_P(FaultsSharing, ReleasingTwiceLeavesOtherHoldersProtected) {
     ASSERT_OK(raw.Release(lease));
     ASSERT_THAT(raw.Release(lease), FailsWith(StatusCode::kNotFound, "lease"));
   }
-  EXPECT_EQ(Holdings().pinned_objects(), 8);
+  EXPECT_EQ(Holdings().in_use_objects(), 8);
   const Outcome flood = holder.Store(PromptKeys(2, 64));
   EXPECT_EQ(flood.stored_objects, 56);
   EXPECT_EQ(flood.shed_objects, 8);
   EXPECT_EQ(holder.Restore(keys), 8);
 
   holder.client().Release(held.lease);
-  EXPECT_TRUE(Eventually([&] { return Holdings().pinned_objects() == 0; }));
+  EXPECT_TRUE(Eventually([&] { return Holdings().in_use_objects() == 0; }));
 }
 
 // Failure case 18.

@@ -46,7 +46,7 @@ def test_another_client_loads_the_bytes_and_nothing_else(daemon, device, dtype):
     assert (hit.chunks, hit.error, outcome.error) == (3, None, None)
     assert outcome.bytes == 3 * source[:, 0].nbytes
     assert same_bytes(target.view(torch.uint8), expected)
-    daemon.holds(attachments=0, leases=0, mapped_bytes=0)
+    daemon.holds(workers=0, leases=0, mapped_bytes=0)
 
 
 def test_views_made_before_attaching_see_a_load(daemon, device):
@@ -163,10 +163,10 @@ def test_an_infinite_timeout_waits(daemon):
 
 def test_a_forgotten_client_detaches(daemon):
     client = attach(daemon, new_cache())
-    daemon.holds(attachments=1)
+    daemon.holds(workers=1)
     del client
     gc.collect()
-    daemon.holds(attachments=0, mapped_bytes=0)
+    daemon.holds(workers=0, mapped_bytes=0)
 
 
 def test_keys_follow_the_documented_hash():

@@ -55,7 +55,7 @@ def test_merged_halves_are_the_whole(device):
         output = scores[..., part].softmax(-1) @ values[:, part]
         return kernels.AttentionState(output.transpose(0, 1), scores[..., part].logsumexp(-1))
 
-    merged = kernels.merge_attention_states(state(slice(7)), state(slice(7, 20)))
+    merged = kernels.merge_attn_states(state(slice(7)), state(slice(7, 20)))
     torch.testing.assert_close(merged, state(slice(20)))
 
 

@@ -260,6 +260,6 @@ def test_random_traffic_with_failures(start, start_engine, daemon, monkeypatch, 
     for request in set(requests) - set(aborted):
         engine.assert_answered(request)
     assert aborted and engine.stats["loads"] > 0 and engine.stats["failed_loads"] > 0
-    daemon.holds(leases=0, pending_transfers=0, pinned_objects=0)
+    daemon.holds(leases=0, pending_transfers=0, in_use_objects=0)
     checker = start_engine(layers, role="kv_consumer", **options | {"enable_prefix_caching": False})
     assert sum(checker.hit(request.all_token_ids) for request in requests) > 0

@@ -196,7 +196,7 @@ def test_the_daemon_is_killed_during_a_load_and_returns(start_engine, daemon):
     engine.assert_answered(request)
     assert (engine.hit(PROMPT), engine.stats["failed_loads"]) == (0, 1)
     daemon.start()
-    daemon.holds(attachments=2)
+    daemon.holds(workers=2)
     assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, 128]
 
 
@@ -292,4 +292,4 @@ def test_random_traffic(start_engine, daemon, layers, options):
     for request in set(requests) - set(aborted):
         engine.assert_answered(request)
     assert aborted and engine.stats["loads"] > 0
-    daemon.holds(leases=0, pending_transfers=0, pinned_objects=0)
+    daemon.holds(leases=0, pending_transfers=0, in_use_objects=0)

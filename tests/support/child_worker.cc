@@ -14,12 +14,20 @@ std::unique_ptr<harness::Process> StartChildWorker(Backend backend, const std::s
   return child;
 }
 
+void JoinPair(ClientOptions& options, uint32_t rank) {
+  options.name_space.ranks = 2;
+  options.instance = "pair";
+  options.rank = rank;
+}
+
 int RunChildWorker(std::span<char*> arguments) {
   const std::string mode = arguments[2];
   Worker worker(Must(harness::ChooseBackend(arguments[0])), kLargeModel, kChildBlocks);
-  worker.Attach(arguments[1]);
+  worker.Attach(arguments[1], [&](ClientOptions& options) {
+    if (mode == "rank") JoinPair(options, 1);
+  });
   worker.Store(PromptKeys(0, 8));
-  Must(worker.client().Lookup(PromptKeys(0, 8)).get().error);
+  Must(worker.client().Lookup(PromptKeys(0, 8)).get().status);
   if (mode == "forked" && fork() == 0) {
     for (int tenth = 0; tenth < 600 && access(arguments[1], F_OK) == 0; ++tenth) usleep(100'000);
     _exit(0);

@@ -62,14 +62,14 @@ Outcome Worker::Store(std::span<const Key> keys) {
 
 uint32_t Worker::HitChunks(std::span<const Key> keys) {
   const Hit hit = client_->Lookup(keys).get();
-  Must(hit.error);
+  Must(hit.status);
   client_->Release(hit.lease);
   return hit.chunks;
 }
 
 uint32_t Worker::Restore(std::span<const Key> keys) {
   const Hit hit = client_->Lookup(keys).get();
-  Must(hit.error);
+  Must(hit.status);
   keys = keys.first(hit.chunks);
   const Ids blocks = Shuffled(blocks_, keys.size(), hit.lease);
   Must(kv_->Poison());
@@ -101,18 +101,20 @@ void DaemonTest::TearDown() {
 void DaemonTest::ExpectNothingLeft() {
   EXPECT_TRUE(Eventually([this] {
     const v1::Holdings now = Holdings();
-    return now.instances() + now.attachments() + now.mapped_bytes() + now.pinned_objects() +
+    return now.instances() + now.workers() + now.mapped_bytes() + now.in_use_objects() +
                now.leases() + now.pending_transfers() ==
            0;
   })) << Holdings().DebugString();
   EXPECT_TRUE(
       Eventually([this] { return WorkerResources(daemon_->process().pid(), socket()) <= 1; }));
 
-  // No reservation is left: the pool holds the stored bytes, each object rounded up, and no more.
-  const v1::GetStatusResponse status = Status();
-  uint64_t added = status.counters().stored_bytes();
-  for (const v1::TierStatus& tier : status.tiers()) added += tier.read_bytes();
-  EXPECT_LE(status.host_pool().used_bytes(), added + 255 * status.holdings().objects());
+  // No reservation is left: the pool holds the tenants' objects, each rounded up, and no more.
+  EXPECT_TRUE(Eventually([this] {
+    const v1::GetStatusResponse status = Status();
+    uint64_t held = 255 * status.holdings().objects();
+    for (const v1::TenantStatus& tenant : status.tenants()) held += tenant.used_bytes();
+    return status.host_pool().used_bytes() <= held;
+  })) << Status().DebugString();
 }
 
 void DaemonTest::PrepareDaemon(const std::string& pool, const std::string& settings) {

@@ -73,7 +73,7 @@ absl::Status HybridWorker::Verify(std::span<const Key> keys, const Tables& table
 
 uint32_t HybridWorker::HitChunks(std::span<const Key> keys) {
   const Hit hit = client_->Lookup(keys).get();
-  Must(hit.error);
+  Must(hit.status);
   client_->Release(hit.lease);
   return hit.chunks;
 }

@@ -6,7 +6,7 @@ from contextlib import closing
 import torch
 
 from kvdepot import Client, Error, Operation
-from kvdepot.kernels import AttentionState, gather_kv, merge_attention_states
+from kvdepot.kernels import AttentionState, gather_kv, merge_attn_states
 
 __all__ = ["attend_to_prefix"]
 
@@ -46,7 +46,7 @@ def attend_to_prefix(
             piece_values = queries.new_empty((len(piece_slots), kv_heads, value_cache.shape[3]))
             gather_kv(piece_keys, piece_values, key_cache, value_cache, piece_slots)
             piece = _attend(queries, piece_keys, piece_values, scale)
-            merge_attention_states(total, piece, out=total)
+            merge_attn_states(total, piece, out=total)
     return total
 
 

@@ -16,7 +16,7 @@ __all__ = [
     "AttentionState",
     "gather_kv",
     "gather_mla",
-    "merge_attention_states",
+    "merge_attn_states",
     "scatter_kv",
     "scatter_mla",
 ]
@@ -86,7 +86,7 @@ def gather_mla(
     _copy(_native.gather_mla, [latent, rotary, cache], slots, [scale])
 
 
-def merge_attention_states(
+def merge_attn_states(
     first: AttentionState, second: AttentionState, *, out: AttentionState | None = None
 ) -> AttentionState:
     """Attention over both parts. `out` may be one of them."""

@@ -159,7 +159,7 @@ void BindResults(nb::module_& module) {
           ReleaseGil())
       .def("result", [](const Lookup& self) {
         const Hit hit = WithoutGil([&] { return self.get(); });
-        return nb::make_tuple(hit.chunks, hit.lease, ErrorOf(hit.error));
+        return nb::make_tuple(hit.chunks, hit.lease, ErrorOf(hit.status));
       });
   nb::class_<Operation>(module, "Operation")
       .def("wait_for", &Operation::WaitFor, ReleaseGil())

@@ -15,7 +15,6 @@ struct ChunkRange {
   uint32_t end = 0;
 
   bool empty() const { return first >= end; }
-  bool contains(size_t chunk) const { return first <= chunk && chunk < end; }
   bool operator==(const ChunkRange&) const = default;
 };
 

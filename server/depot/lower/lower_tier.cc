@@ -57,7 +57,7 @@ tiers::Tally LowerTier::WriteBatch(std::span<const cache::Event>& events, tiers:
     if (!stamp) {
       ++unstamped;
     } else if (stamp->Admits(*object)) {
-      while (object->draining()) absl::SleepFor(absl::Microseconds(200));
+      while (object->gpu_only()) absl::SleepFor(absl::Microseconds(200));
       records.push_back(stamp->RecordOf(space, object->key(), object->coded(), &object->bytes()));
     }
   }

@@ -1,7 +1,7 @@
 #include "common/status.h"
 #include "server/tiers/cluster/assembly.h"
 #include "server/tiers/cluster/tokens.h"
-#include "server/tiers/ledger.h"
+#include "server/tiers/meter.h"
 #include "server/tiers/pool.h"
 
 namespace kvdepot::tiers {
@@ -14,7 +14,7 @@ constexpr size_t kSessions = 8;
 class ClusterTier final : public Tier {
  public:
   explicit ClusterTier(std::unique_ptr<Servers> servers) : servers_(std::move(servers)) {
-    servers_->on_failure = [this](const absl::Status& error) { ledger_.CountFailure(error); };
+    servers_->on_failure = [this](const absl::Status& error) { meter_.CountFailure(error); };
     for (size_t i = 0; i < kSessions; ++i) sessions_.Add(std::make_unique<Session>(*servers_));
   }
 
@@ -39,7 +39,7 @@ class ClusterTier final : public Tier {
   }
 
   Report GetReport() const override {
-    Report report = ledger_.GetReport();
+    Report report = meter_.GetReport();
     const size_t answering = servers_->router.answering_nodes();
     report.mode = fmt::format("{} {} answering", answering, answering == 1 ? "server" : "servers");
     report.reachable = answering > 0;
@@ -51,7 +51,7 @@ class ClusterTier final : public Tier {
     const Pool<Session>::Loan session = sessions_.Borrow(deadline);
     absl::Status status =
         session ? work(*session) : absl::DeadlineExceededError("other calls kept the cluster busy");
-    if (absl::IsDeadlineExceeded(status)) ledger_.CountLateCall();
+    if (absl::IsDeadlineExceeded(status)) meter_.CountLateCall();
     return status;
   }
 
@@ -66,7 +66,7 @@ class ClusterTier final : public Tier {
   }
 
   const std::unique_ptr<Servers> servers_;
-  Ledger ledger_{"cluster"};
+  Meter meter_{"cluster"};
   Backoff write_backoff_;  // For servers that are up, but take no writes.
   Pool<Session> sessions_;
 };
@@ -97,9 +97,9 @@ std::vector<bool> ClusterTier::Read(std::span<const Record> records, absl::Time 
   std::vector<bool> found(records.size());
   for (size_t i = 0; i < records.size(); ++i) {
     found[i] = assemblies[i].state() == Assembly::State::kWhole;
-    if (found[i]) ledger_.CountRead(records[i].bytes);
+    if (found[i]) meter_.CountRead(records[i].bytes);
     if (assemblies[i].state() != Assembly::State::kDamaged) continue;
-    ledger_.CountFailure(absl::DataLossError(
+    meter_.CountFailure(absl::DataLossError(
         "a record is damaged; if that recurs, check that nothing else uses the key prefix"));
   }
   // The damaged go, so that they are plain misses from now on, and can be written again.
@@ -151,7 +151,7 @@ Tally ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/, ab
     written_bytes[part.record] += part.bytes;
     if (written_bytes[part.record] < records[part.record].bytes) return;
     ++tally.written;
-    ledger_.CountWritten(records[part.record].bytes);
+    meter_.CountWritten(records[part.record].bytes);
   };
   const absl::Status status = Ask(parts, set, note_written, deadline);
   if (tally.written > 0) {

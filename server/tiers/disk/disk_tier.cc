@@ -27,7 +27,7 @@ DiskTier::DiskTier(const DiskOptions& options, std::unique_ptr<Folder> folder, T
     uses_uring_ = false;
     return OpenThreadQueue();
   };
-  writer_.Add(std::make_unique<Writer>(Writer::Parts{*folder_, catalog_, errands_, ledger_},
+  writer_.Add(std::make_unique<Writer>(Writer::Parts{*folder_, catalog_, errands_, meter_},
                                        open_queue(), options.write_bytes_per_day));
   for (size_t i = 0; i < kReaders; ++i) readers_.Add(std::make_unique<Lane>(open_queue()));
 }
@@ -81,9 +81,9 @@ absl::Status DiskTier::TryRead(std::span<const Record> records, absl::Time deadl
     if (piece.offset + piece.bytes < record.bytes) return;
     if (checksum.Finish() == listing.checksum) {
       found[piece.record] = true;
-      ledger_.CountRead(record.bytes);
+      meter_.CountRead(record.bytes);
     } else if (catalog_.Forget(listing)) {
-      ledger_.CountFailure(absl::DataLossError(
+      meter_.CountFailure(absl::DataLossError(
           fmt::format("a record in {} is damaged; unless the machine lost power, check the disk",
                       folder_->name())));
     }
@@ -96,7 +96,7 @@ Tally DiskTier::Write(std::span<const Record> records, WriteMode mode, absl::Tim
   Tally tally;
   if (!write_backoff_.waiting()) Note(TryWrite(records, mode, deadline, tally), write_backoff_);
   tally.failed = records.size() - tally.written - tally.present - tally.dropped;
-  ledger_.CountDropped(tally.dropped);
+  meter_.CountDropped(tally.dropped);
   return tally;
 }
 
@@ -119,7 +119,7 @@ absl::Status DiskTier::Purge(Breadth breadth, const Scope& scope, absl::Time dea
 }
 
 Tier::Report DiskTier::GetReport() const {
-  Report report = ledger_.GetReport();
+  Report report = meter_.GetReport();
   const Catalog::Usage usage = catalog_.usage();
   report.mode = fmt::format("{}, {}", uses_uring_ ? "io_uring" : "threads",
                             folder_->direct() ? "direct" : "buffered");
@@ -134,9 +134,9 @@ void DiskTier::Note(const absl::Status& status, Backoff& backoff) {
   if (status.ok()) {
     backoff.Succeed();
   } else if (absl::IsDeadlineExceeded(status)) {
-    ledger_.CountLateCall();
+    meter_.CountLateCall();
   } else if (backoff.Fail()) {
-    ledger_.CountFailure(Within("check the disk of " + folder_->name(), status));
+    meter_.CountFailure(Within("check the disk of " + folder_->name(), status));
   }
 }
 
@@ -146,7 +146,7 @@ bool DiskTier::HasLostFiles() {
   if (status.ok()) return false;
   if (!lost_files_.exchange(true)) {
     catalog_.ForgetAll();
-    ledger_.CountFailure(status);
+    meter_.CountFailure(status);
   }
   return true;
 }
@@ -163,7 +163,7 @@ absl::Status DiskTier::SaveTokens() {
   absl::Status saved = ReplaceFile(folder_->tokens_path(), catalog_.tokens().Encode());
   if (saved.ok()) return saved;
   // Even a full disk can lose a file, and a restart without tokens is a purge of everything.
-  ledger_.CountFailure(Within("a restart will empty the tier (free some space)", saved));
+  meter_.CountFailure(Within("a restart will empty the tier (free some space)", saved));
   return RemoveFile(folder_->tokens_path());
 }
 

@@ -39,7 +39,7 @@ class DiskTier final : public Tier {
 
   const std::unique_ptr<Folder> folder_;
   Catalog catalog_;
-  Ledger ledger_{"disk"};
+  Meter meter_{"disk"};
   Backoff read_backoff_;
   Backoff write_backoff_;  // Apart, since a full disk can still be read.
   std::atomic<bool> lost_files_ = false;

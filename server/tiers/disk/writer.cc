@@ -74,7 +74,7 @@ absl::Status Writer::Append(Round& round, absl::Time deadline) {
   KVD_RETURN_IF_ERROR(Apply(std::move(additions), deadline));
   for (const Listing& listing : round.listings) {
     parts_.catalog.Add(listing);
-    parts_.ledger.CountWritten(listing.bytes);
+    parts_.meter.CountWritten(listing.bytes);
   }
   return absl::OkStatus();
 }

@@ -6,7 +6,7 @@
 #include "server/tiers/disk/lane.h"
 #include "server/tiers/disk/write_budget.h"
 #include "server/tiers/errands.h"
-#include "server/tiers/ledger.h"
+#include "server/tiers/meter.h"
 
 namespace kvdepot::tiers::disk {
 
@@ -19,7 +19,7 @@ class Writer {
     const Folder& folder;
     Catalog& catalog;
     Errands& errands;
-    Ledger& ledger;
+    Meter& meter;
   };
 
   Writer(Parts parts, std::unique_ptr<IoQueue> queue, uint64_t bytes_per_day)

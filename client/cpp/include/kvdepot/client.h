@@ -44,8 +44,8 @@ struct ClientOptions {
 // The longest prefix that every rank can resume from.
 struct Hit {
   uint32_t chunks = 0;
-  uint64_t lease = 0;  // Any rank of the instance may load under it. Load it or release it.
-  absl::Status error;  // Why it is a miss, if that is not the cache's content.
+  uint64_t lease = 0;   // Any rank of the instance may load under it. Load it or release it.
+  absl::Status status;  // Why it is a miss, if that is not the cache's content.
 };
 
 // Where one engine group keeps the chunks of a transfer. A negative number means "none".
@@ -88,7 +88,7 @@ struct StoreRequest {
 // but the destructor and WaitUntilAttached waits for the daemon. Thread-safe.
 class Client {
  public:
-  // Fails only if the memory cannot be exported.
+  // Fails only if the memory cannot be exported, or the timeout is out of range.
   static absl::StatusOr<std::unique_ptr<Client>> Create(const ClientOptions& options);
 
   // Cancels what is pending, and gives the daemon two seconds to let go of the memory.

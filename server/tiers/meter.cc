@@ -1,4 +1,4 @@
-#include "server/tiers/ledger.h"
+#include "server/tiers/meter.h"
 
 #include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
@@ -7,27 +7,27 @@
 
 namespace kvdepot::tiers {
 
-void Ledger::CountRead(uint64_t bytes) {
+void Meter::CountRead(uint64_t bytes) {
   const absl::MutexLock lock(&mutex_);
   report_.read_bytes += bytes;
 }
 
-void Ledger::CountWritten(uint64_t bytes) {
+void Meter::CountWritten(uint64_t bytes) {
   const absl::MutexLock lock(&mutex_);
   report_.written_bytes += bytes;
 }
 
-void Ledger::CountDropped(uint64_t records) {
+void Meter::CountDropped(uint64_t records) {
   const absl::MutexLock lock(&mutex_);
   report_.dropped_writes += records;
 }
 
-void Ledger::CountLateCall() {
+void Meter::CountLateCall() {
   const absl::MutexLock lock(&mutex_);
   ++report_.late_calls;
 }
 
-void Ledger::CountFailure(const absl::Status& error) {
+void Meter::CountFailure(const absl::Status& error) {
   absl::ReleasableMutexLock lock(&mutex_);
   ++report_.failures;
   report_.last_error = error;
@@ -39,7 +39,7 @@ void Ledger::CountFailure(const absl::Status& error) {
   spdlog::warn("{}", line);
 }
 
-Tier::Report Ledger::GetReport() const {
+Tier::Report Meter::GetReport() const {
   const absl::MutexLock lock(&mutex_);
   return report_;
 }

@@ -7,9 +7,9 @@
 namespace kvdepot::tiers {
 
 // Counts what a tier does, and logs its failures, though not in floods. Thread-safe.
-class Ledger {
+class Meter {
  public:
-  explicit Ledger(std::string name) : report_{.name = std::move(name)} {}
+  explicit Meter(std::string name) : report_{.name = std::move(name)} {}
 
   void CountRead(uint64_t bytes);
   void CountWritten(uint64_t bytes);

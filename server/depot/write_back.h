@@ -10,14 +10,14 @@ namespace kvdepot::depot {
 
 // Copies objects that were stored into a GPU cache on to the host pool. Their store has ended, so
 // nothing can interrupt it.
-class Drain final : public transfer::Job {
+class WriteBack final : public transfer::Job {
  public:
   // One copy for each of `objects`. Those that are null are left out.
-  Drain(uint64_t owner, cache::Pins objects, std::vector<cache::GpuCache::Copy> copies)
+  WriteBack(uint64_t owner, cache::Pins objects, std::vector<cache::GpuCache::Copy> copies)
       : owner_(owner), objects_(std::move(objects)), copies_(std::move(copies)) {}
 
   uint64_t owner() const override { return owner_; }
-  uint64_t remaining_bytes() const override { return 0; }  // Drains run in order.
+  uint64_t remaining_bytes() const override { return 0; }  // Write-backs run in order.
   bool HasMore() const override { return started_ < objects_.size(); }
   transfer::Piece NextPiece(uint64_t max_cost) override;
   void PieceEnded(const transfer::Piece& piece, const absl::Status& status) override;
