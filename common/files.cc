@@ -33,4 +33,13 @@ absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
   return InvalidArgument("{} must hold the secret alone, as one line of ASCII", Quote(path));
 }
 
+std::filesystem::path NearestExisting(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::path nearest = std::filesystem::absolute(path, error);
+  while (!std::filesystem::exists(nearest, error) && nearest.has_relative_path()) {
+    nearest = nearest.parent_path();
+  }
+  return nearest;
+}
+
 }  // namespace kvdepot

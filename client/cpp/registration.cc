@@ -1,7 +1,6 @@
 #include "client/cpp/registration.h"
 
-#include <numeric>
-
+#include "common/chunk_tokens.h"
 #include "common/limits.h"
 #include "common/sockets.h"
 #include "common/status.h"
@@ -13,10 +12,7 @@ namespace {
 
 // The daemon's rule, applied here so that keys can be made while it is away. It checks the result.
 uint32_t DefaultChunkTokens(const Layout& layout) {
-  uint64_t tokens = 1;
-  for (const EngineGroup& group : layout.engine_groups) {
-    if (tokens <= limits::kChunkTokens) tokens = std::lcm(tokens, uint64_t{group.tokens_per_block});
-  }
+  uint64_t tokens = LeastChunkTokens(layout.engine_groups);
   if (layout.engine_groups.empty() && !layout.layers.empty() && !layout.layers[0].tensors.empty()) {
     const Layer& first = layout.layers[0];
     tokens = uint64_t{first.pages_per_block} * first.tokens_per_slot;

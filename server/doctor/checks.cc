@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "common/files.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/tiers/tier.h"
@@ -46,12 +47,10 @@ void CheckGpus(const config::Settings& settings, std::vector<Finding>& findings)
 
 Finding CheckSocketFolder(const config::Settings& settings) {
   std::error_code error;
-  std::filesystem::path folder = std::filesystem::absolute(settings.socket, error).parent_path();
-  const bool exists = std::filesystem::exists(folder, error);
-  while (folder.has_relative_path() && !std::filesystem::exists(folder, error)) {
-    folder = folder.parent_path();
-  }
-  absl::Status status = exists ? kvdepot::CheckSocketFolder(settings.socket) : absl::OkStatus();
+  const std::filesystem::path own = std::filesystem::absolute(settings.socket, error).parent_path();
+  const std::filesystem::path folder = NearestExisting(own);
+  absl::Status status =
+      folder == own ? kvdepot::CheckSocketFolder(settings.socket) : absl::OkStatus();
   if (access(folder.c_str(), W_OK | X_OK) != 0) {
     status = SystemError("cannot write in " + Quote(folder.string()));
   }

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "common/chunk_tokens.h"
 #include "common/hash.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -122,10 +123,7 @@ absl::StatusOr<std::vector<Draft>> SortLayers(const Layout& layout,
 }
 
 absl::StatusOr<uint32_t> ChooseChunkTokens(std::span<const EngineGroup> groups, uint32_t stated) {
-  uint64_t least = 1;
-  for (const EngineGroup& group : groups) {
-    if (least <= limits::kChunkTokens) least = std::lcm(least, uint64_t{group.tokens_per_block});
-  }
+  const uint64_t least = LeastChunkTokens(groups);
   const uint64_t tokens = stated == 0 ? least : stated;
   if (tokens > limits::kChunkTokens || tokens % least != 0) {
     return InvalidArgument(

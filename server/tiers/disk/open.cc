@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
 
+#include "common/files.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/tiers/disk/disk_tier.h"
@@ -30,15 +31,6 @@ absl::StatusOr<disk::Tokens> LoadTokens(const disk::Folder& folder, bool has_rec
   const disk::Tokens tokens;
   KVD_RETURN_IF_ERROR(disk::ReplaceFile(folder.tokens_path(), tokens.Encode()));
   return tokens;
-}
-
-// The path itself, or the folder in which it would be made.
-fs::path NearestExisting(const fs::path& path) {
-  std::error_code error;
-  fs::path nearest = fs::absolute(path, error);
-  while (!fs::exists(nearest, error) && nearest.has_relative_path())
-    nearest = nearest.parent_path();
-  return nearest;
 }
 
 absl::StatusOr<std::string> ProbeFolder(const DiskOptions& options) {
