@@ -1,5 +1,6 @@
 // Failure case 28: whatever happens to the files, one counted failure and then a miss.
 
+#include "server/tiers/disk/format.h"
 #include "tests/tiers/disk_test.h"
 
 namespace kvdepot::test::stores {
@@ -14,6 +15,17 @@ class TiersDiskDamage : public DiskTest {
 
   void FlipBit(const std::string& file, uint64_t offset) {
     Overwrite(File(file), offset, {static_cast<char>(ReadWhole(File(file)).at(offset) ^ 4)});
+  }
+
+  // Changes the first structure in a file, and gives it the right seal.
+  template <typename T>
+  void Forge(const std::string& file, uint64_t T::*field, uint64_t value) {
+    T stored;
+    std::ranges::copy(ReadWhole(File(file)).substr(0, sizeof stored),
+                      reinterpret_cast<char*>(&stored));
+    stored.*field = value;
+    stored.seal = tiers::disk::SealOf(stored);
+    Overwrite(File(file), 0, {reinterpret_cast<const char*>(&stored), sizeof stored});
   }
 
   void ExpectMissesThenHealing(const std::string& marks, uint64_t failures) {
@@ -87,6 +99,18 @@ TEST_F(TiersDiskDamage, ADamagedManifestOrAMissingFileStartsEmpty) {
   ExpectMissesThenHealing("0000", 0);
   remove(File("data.3"));
   Open();
+  ExpectMissesThenHealing("0000", 0);
+}
+
+TEST_F(TiersDiskDamage, ASealedIndexEntryWithAnImpossiblePositionLosesOnlyItsRecord) {
+  Forge("index", &tiers::disk::IndexEntry::position, 8 * kBytes + 1);
+  Open();
+  ExpectMissesThenHealing("0111", 0);
+}
+
+TEST_F(TiersDiskDamage, ASealedManifestCannotTakeMoreThanTheConfiguredSize) {
+  Forge("manifest", &tiers::disk::Manifest::data_file_bytes, options_.bytes);
+  EXPECT_LT(Open().GetReport().capacity_bytes, options_.bytes);
   ExpectMissesThenHealing("0000", 0);
 }
 

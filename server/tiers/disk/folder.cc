@@ -30,6 +30,15 @@ std::vector<fs::path> PossiblePaths(const fs::path& folder) {
   return paths;
 }
 
+// Missing files are made again from the manifest, so they must fit in the size that was configured.
+bool HasPossibleSizes(const Manifest& manifest) {
+  return manifest.data_files > 0 && manifest.data_files <= kMostDataFiles &&
+         manifest.data_file_bytes > 0 && manifest.data_file_bytes % kBlockBytes == 0 &&
+         manifest.data_file_bytes <= manifest.bytes / manifest.data_files &&
+         manifest.index_slots > 0 &&
+         manifest.index_slots <= (manifest.bytes - manifest.ring_bytes()) / sizeof(IndexEntry);
+}
+
 absl::StatusOr<UniqueFd> Lock(const fs::path& path) {
   std::error_code error;
   if (fs::create_directories(path, error)) fs::permissions(path, fs::perms::owner_all, error);
@@ -65,9 +74,7 @@ absl::StatusOr<std::optional<Manifest>> ReadManifest(const fs::path& folder) {
         "kvdepot, empty the folder, or give the disk tier another path",
         Quote(folder.string()), manifest.version, Manifest::kVersion));
   }
-  const bool usable = manifest.seal == SealOf(manifest) && manifest.data_files <= kMostDataFiles &&
-                      manifest.ring_bytes() > 0 && manifest.data_file_bytes % kBlockBytes == 0 &&
-                      manifest.index_slots > 0;
+  const bool usable = manifest.seal == SealOf(manifest) && HasPossibleSizes(manifest);
   return usable ? std::optional(manifest) : std::nullopt;
 }
 

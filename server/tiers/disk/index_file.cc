@@ -4,6 +4,15 @@
 #include "server/tiers/disk/files.h"
 
 namespace kvdepot::tiers::disk {
+namespace {
+
+// New records follow the last one, so an impossible entry would make every later write fail.
+bool LiesInRing(const IndexEntry& entry, const Manifest& manifest) {
+  return entry.position % kBlockBytes == 0 && entry.position <= INT64_MAX &&
+         entry.header.stored_bytes <= manifest.ring_bytes();
+}
+
+}  // namespace
 
 absl::StatusOr<std::deque<Listing>> ReadIndex(const Folder& folder) {
   const Manifest& manifest = folder.manifest();
@@ -18,7 +27,7 @@ absl::StatusOr<std::deque<Listing>> ReadIndex(const Folder& folder) {
     }
     for (const IndexEntry& entry : std::span(entries).first(bytes / sizeof(IndexEntry))) {
       const RecordHeader& header = entry.header;
-      if (header.IsKnown() && entry.seal == SealOf(entry)) {
+      if (header.IsKnown() && entry.seal == SealOf(entry) && LiesInRing(entry, manifest)) {
         listings.push_back({header.Id(), header.scope, header.generation, header.stored_bytes,
                             entry.position, entry.checksum, slot});
       }
