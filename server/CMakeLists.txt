@@ -33,7 +33,7 @@ kvdepot_library(depot
 
 kvdepot_library(config
   SOURCES config/keys.cc config/setting.cc config/settings.cc config/tcp_checks.cc
-          config/yaml_reader.cc
+          config/yaml_documents.cc config/yaml_reader.cc
   LINKS kvdepot_depot PkgConfig::yaml)
 
 kvdepot_library(doctor SOURCES doctor/checks.cc LINKS kvdepot_config)

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "server/config/keys.h"
+#include "server/config/yaml_documents.h"
 
 namespace kvdepot::config {
 namespace {
@@ -59,7 +60,7 @@ class Reader {
   absl::Status Read(const std::string& text) {
     const std::vector<Setting> keys = KeysOf(settings_);
     try {
-      for (const YAML::Node& document : YAML::LoadAll(text)) {
+      for (const YAML::Node& document : LoadDocuments(text)) {
         KVD_RETURN_IF_ERROR(ReadSection(keys, document, ""));
       }
     } catch (const YAML::Exception& error) {

@@ -108,6 +108,7 @@ TEST(CliSettings, AMistakeIsRefusedWithItsLineAndTheFix) {
       {"host_pool:\u00A0\n  size: 1G", "no-break spaces"},
       {"disk.daily_writes: 3", "with its unit"},
       {"socket: [a", "not valid YAML"},
+      {"{lease_time: 1s}\n,", "line 2: this is not valid YAML"},
       {"a: " + std::string(100'000, '['), "not valid YAML"},
       {std::string(kMiB, '#'), "cannot be the right file"},
       {"size: 1G", "did you mean host_pool.size?"},
