@@ -7,6 +7,7 @@ option(KVDEPOT_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Sanitizers.cmake)
 
 # One library for a folder. What it links is what it may include: see docs/architecture.md.
 function(kvdepot_library name)

@@ -46,6 +46,7 @@ add_library(kvdepot_warnings INTERFACE)
 target_compile_options(kvdepot_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>"
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 if(KVDEPOT_WERROR)
   target_compile_options(kvdepot_warnings INTERFACE

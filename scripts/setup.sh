@@ -9,6 +9,7 @@ build_packages=(
   grpc-proto protobuf-compiler protobuf-compiler-grpc
 )
 lint_packages=(clang-format-16 clang-tidy-16 git shellcheck)
+sanitizer_packages=(clang-16 libclang-rt-16-dev lld-16 llvm-16)
 
 cache_dir=${XDG_CACHE_HOME:-$HOME/.cache}/kvdepot
 
@@ -31,6 +32,8 @@ install_packages() {
 }
 
 install_build_tools() { install_packages "${build_packages[@]}"; }
+
+install_sanitizer_tools() { install_packages "${build_packages[@]}" "${sanitizer_packages[@]}"; }
 
 # redis-tools has the server too, and unlike redis-server starts no service.
 install_tier_tools() { install_packages fio redis-tools; }

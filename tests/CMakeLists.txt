@@ -54,10 +54,16 @@ set_property(SOURCE unit/hit_rate_test.cc PROPERTY
 target_compile_options(kvdepot-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd round_trip)
 install(TARGETS kvdepot-tests COMPONENT tests EXCLUDE_FROM_ALL)
+add_subdirectory(fuzz)
+add_subdirectory(sanitizers)
 add_subdirectory(tiers)
 
 # A suite's name starts with its area, which is its CTest label.
 include(GoogleTest)
+set(timeout 300)
+if(KVDEPOT_SANITIZER)
+  set(timeout 1800)
+endif()
 foreach(area Cli Client Faults Kernels Layout Tiers)
   string(TOLOWER ${area} label)
   set(others "FaultsGpuMemory*")
@@ -65,10 +71,10 @@ foreach(area Cli Client Faults Kernels Layout Tiers)
     set(others "Client*")
   endif()
   gtest_discover_tests(kvdepot-tests TEST_FILTER "${area}*-${others}" NO_PRETTY_VALUES
-    DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${label} TIMEOUT 300)
+    DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${label} TIMEOUT ${timeout})
 endforeach()
 gtest_discover_tests(kvdepot-tests TEST_FILTER "FaultsGpuMemory*" NO_PRETTY_VALUES
-  DISCOVERY_TIMEOUT 60 PROPERTIES LABELS faults TIMEOUT 300 RUN_SERIAL ON)
+  DISCOVERY_TIMEOUT 60 PROPERTIES LABELS faults TIMEOUT ${timeout} RUN_SERIAL ON)
 
 # `./run test` puts pytest, promtool and helm on the path.
 foreach(area docs monitoring packaging)

@@ -1,5 +1,6 @@
 #include "server/memory/region.h"
 
+#include <absl/base/dynamic_annotations.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
@@ -47,6 +48,9 @@ absl::StatusOr<Region> MapMemfd(const MemfdExport& exported) {
   const auto bytes = static_cast<size_t>(file.st_size);
   void* const start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   if (start == MAP_FAILED) return SystemError("cannot map file_descriptor for writing");
+  // Another process orders the copies of these bytes. It may also have a load overwrite what a
+  // revoked store still reads, and that store then publishes nothing.
+  ABSL_ANNOTATE_BENIGN_RACE_SIZED(start, bytes, "a worker's memory");
   return Region{.start = {static_cast<std::byte*>(start), [bytes](void* at) { munmap(at, bytes); }},
                 .bytes = bytes};
 }

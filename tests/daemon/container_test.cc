@@ -1,6 +1,7 @@
 // The daemon as a container has it: in namespaces of its own, and under a limit on memory.
 
 #include "common/limits.h"
+#include "tests/sanitizers/skip.h"
 #include "tests/support/operator_test.h"
 
 namespace kvdepot::test {
@@ -94,6 +95,7 @@ TEST_P(FaultsMemoryLimit, APoolAboveTheMachinesMemoryIsRefused) {
 }
 
 TEST_P(FaultsMemoryLimit, ResidentMemoryStaysInBudgetHoweverSmallTheObjects) {
+  SKIP_UNDER_SANITIZER("its shadow memory is resident too");
   StartDaemon("128MiB");
   Worker large = NewWorker(kLargeModel, 16);
   for (uint64_t prompt = 0; prompt < 24; ++prompt) large.Store(PromptKeys(prompt, 16));

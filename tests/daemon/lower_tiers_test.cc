@@ -7,6 +7,7 @@
 #include <random>
 
 #include "common/limits.h"
+#include "tests/sanitizers/skip.h"
 #include "tests/support/hybrid_worker.h"
 #include "tests/support/operator_test.h"
 #include "tests/support/plausible_kv.h"
@@ -356,7 +357,7 @@ TEST_P(TiersDaemon, AStalledClusterIsLeftOutAndMemoryStaysFlat) {
   server_->process().Signal(SIGSTOP);
   work(1000);
   EXPECT_FALSE(TierState().reachable());
-  EXPECT_LT(ResidentBytes(daemon().process().pid()), resident + 16 * kMiB);
+  const uint64_t resident_after = ResidentBytes(daemon().process().pid());
   EXPECT_TRUE(Eventually([&] { return TierState().dropped_objects() > 0; }));
   EXPECT_THAT(Cli({"flush"}), Exits(1, "the cluster tier: not all could be written"));
   EXPECT_THAT(Cli({"status"}), Exits(0, "cluster    DOWN"));
@@ -365,6 +366,8 @@ TEST_P(TiersDaemon, AStalledClusterIsLeftOutAndMemoryStaysFlat) {
   ASSERT_TRUE(Eventually([&] { return TierState().reachable(); }, absl::Minutes(1)));
   Flush();
   EXPECT_EQ(Peer(OnCluster()).worker.Restore(PromptKeys(prompt, 16)), 16);
+  SKIP_UNDER_SANITIZER("it keeps freed memory, so only the other checks were made");
+  EXPECT_LT(resident_after, resident + 16 * kMiB);
 }
 
 TEST_P(TiersDaemon, AClusterThatIsDownOrHasLostAllCostsOnlyItsOwnObjects) {

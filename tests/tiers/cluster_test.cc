@@ -3,6 +3,7 @@
 #include <csignal>
 #include <set>
 
+#include "tests/sanitizers/skip.h"
 #include "tests/support/redis.h"
 #include "tests/tiers/tier_test.h"
 
@@ -157,11 +158,13 @@ TEST_F(TiersServer, AStalledServerCostsADeadlineAndNoMemory) {
     EXPECT_EQ(tier->Read(set.records(), briefly()), std::vector(32, false));
     EXPECT_EQ(tier->Write(set.records(), WriteMode::kBehind, briefly()), Tally{.failed = 32});
   }
-  EXPECT_LT(ProcessFigure("/proc/self/status", "RssAnon"), kib + 4096);
+  const uint64_t kib_after = ProcessFigure("/proc/self/status", "RssAnon");
   EXPECT_EQ(tier->GetReport().late_calls, 60);
   EXPECT_EQ(tier->GetReport().failures, 0);
   server_->process().Signal(SIGCONT);
   EXPECT_EQ(Get(*tier, records), Hits(32));
+  SKIP_UNDER_SANITIZER("it keeps freed memory, so only the other checks were made");
+  EXPECT_LT(kib_after, kib + 4096);
 }
 
 TEST_F(TiersServer, ASilentServerIsLeftAloneWhateverTheDeadlines) {
