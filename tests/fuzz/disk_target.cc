@@ -139,7 +139,7 @@ std::vector<std::string> DiskSeeds() {
   // The kept records have the index entries 4 to 7, from byte 512 on.
   return {
       {kFirstDataFile + 1, kWrite, 0, 0, 1, 'x'},   {kManifestFile, kWriteAndSeal, 40, 0, 1, 1},
-      {kTokensFile, kWriteAndSeal, 64, 0, 1, 'x'},   {kIndexFile, kWriteAndSeal, 96, 2, 2, 0, 16},
+      {kTokensFile, kWriteAndSeal, 64, 0, 1, 'x'},  {kIndexFile, kWriteAndSeal, 96, 2, 2, 0, 16},
       {kIndexFile, kWriteAndSeal, '\xD8', 2, 1, 1}, {kIndexFile, kCopyWithin, 0, 4, 5}};
 }
 

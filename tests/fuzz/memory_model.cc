@@ -70,11 +70,13 @@ class TensorRows {
 std::vector<int64_t> PlacesOfLayer(const v1::AttachRequest& request, const v1::Layer& layer,
                                    const std::vector<int64_t>& slots, size_t tokens_per_block) {
   const size_t tokens_per_row = std::max(layer.tokens_per_slot(), 1U);
+  // The keys decide: the values may differ from them by an axis of one slot.
+  const size_t rows_per_block = TensorRows(layer, layer.tensors(0)).opaque()
+                                    ? std::max(layer.pages_per_block(), 1U)
+                                    : tokens_per_block / tokens_per_row;
   std::vector<int64_t> places;
   for (const v1::Tensor& tensor : layer.tensors()) {
     const TensorRows rows(layer, tensor);
-    const size_t rows_per_block =
-        rows.opaque() ? std::max(layer.pages_per_block(), 1U) : tokens_per_block / tokens_per_row;
     for (size_t i = 0; i < slots.size() / tokens_per_block * rows_per_block; ++i) {
       const int64_t slot =
           slots[i / rows_per_block * tokens_per_block + i % rows_per_block * tokens_per_row];
