@@ -9,6 +9,7 @@
 
 #include "client/cpp/channel.h"
 #include "proto/rpc.h"
+#include "tests/sanitizers/skip.h"
 #include "tests/support/example_layers.h"
 #include "tests/support/raw_client.h"
 
@@ -22,8 +23,8 @@ class FaultsLimits : public DaemonTest {
  protected:
   void SetUp() override {
     StartDaemon("64MiB", "lease_time: 10m\nhost_pool.max_objects: 100000");
-    NewWorker().Store(PromptKeys(1, 1));  // The daemon's threads have started.
-    CapMemory(256 * kMiB);
+    NewWorker().Store(PromptKeys(1, 1));     // The daemon's threads have started.
+    if (!kSanitized) CapMemory(256 * kMiB);  // A sanitizer maps far more for itself.
   }
 
   void TearDown() override {
