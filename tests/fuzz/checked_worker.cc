@@ -186,7 +186,7 @@ bool CheckedWorker::Store(v1::StoreRequest message) {
   }
   KVD_REQUIRE(response->stored_objects() + response->present_objects() +
                   response->skipped_objects() + response->shed_objects() ==
-              chunks * response_.groups_size());
+              chunks * response_.transfer_groups_size());
   for (const ChunkLayer& part : PlacesOf(request_, response_, transfer, kBefore)) {
     if (std::ranges::count(part.places, kNowhere) > 0) continue;
     std::string bytes;
