@@ -390,18 +390,19 @@ TEST_P(TiersDaemon, AStalledClusterIsLeftOutAndMemoryStaysFlat) {
   EXPECT_LT(resident_after, resident + 16 * kMiB);
 }
 
-// Failure case 29. The hits overtake a miss that is waiting for the cluster.
+// Failure case 29. Only a miss asks the cluster, and so finds that it has stalled.
 TEST_P(TiersDaemon, AHostHitNeverWaitsForAStalledCluster) {
   StartDaemon("16MiB", OnCluster() + "cluster.timeout: 5s\nfetch_timeout: 1m");
   Worker worker = NewWorker();
   worker.Store(PromptKeys(1, 16));
   Flush();
   server_->process().Signal(SIGSTOP);
-  const std::future<Hit> miss = worker.client().Lookup(PromptKeys(2, 16));
+  const auto asked_in_vain = testing::HasSubstr("a lookup got no answer in time");
   for (int i = 0; i < 10; ++i) ASSERT_EQ(worker.Restore(PromptKeys(1, 16)), 16);
-  EXPECT_EQ(miss.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  EXPECT_THAT(daemon().process().errors(), testing::Not(asked_in_vain));
+  EXPECT_EQ(worker.HitChunks(PromptKeys(2, 16)), 0);
+  EXPECT_THAT(daemon().process().errors(), asked_in_vain);
   server_->process().Signal(SIGCONT);
-  miss.wait();
 }
 
 TEST_P(TiersDaemon, AClusterThatIsDownOrHasLostAllCostsOnlyItsOwnObjects) {
