@@ -1,10 +1,5 @@
 // kvdepot-bench scale: what ten times the workers, objects or keys cost the daemon.
 
-#include <sys/resource.h>
-
-#include <ctime>
-#include <fstream>
-
 #include "bench/commands.h"
 #include "bench/figures.h"
 #include "bench/median.h"
@@ -13,6 +8,7 @@
 #include "client/harness/private_daemon.h"
 #include "client/harness/prompt.h"
 #include "client/harness/stopwatch.h"
+#include "common/sockets.h"
 #include "common/status.h"
 
 namespace kvdepot::bench {
@@ -30,18 +26,6 @@ struct Cost {
   double processor_seconds = 0;
   double peak_bytes = 0;  // Above what the idle daemon had.
 };
-
-Cost SpentSoFar(pid_t daemon, const harness::Stopwatch& watch) {
-  clockid_t clock = 0;
-  timespec time{};
-  if (clock_getcpuclockid(daemon, &clock) == 0) clock_gettime(clock, &time);
-  std::ifstream status(fmt::format("/proc/{}/status", daemon));
-  for (std::string word; status >> word && word != "VmHWM:";) {
-  }
-  double kib = 0;
-  status >> kib;
-  return {watch.seconds(), absl::ToDoubleSeconds(absl::DurationFromTimespec(time)), kib * 1024};
-}
 
 absl::Status StoreAndLoad(const Workload& workload, uint64_t first_prompt, harness::PagedWorker& kv,
                           Client& client) {
@@ -72,7 +56,7 @@ absl::StatusOr<Cost> CostOf(const Workload& workload) {
       harness::PagedWorker::Create(harness::Backend::kCpu,
                                    {.layers = 1, .heads = 1, .head_size = 4}, workload.keys));
   const harness::Stopwatch watch;
-  const Cost idle = SpentSoFar(daemon->process().pid(), watch);
+  const harness::Process::Usage idle = daemon->process().usage();
   std::vector<std::unique_ptr<Client>> clients;
   while (clients.size() < workload.workers) {
     KVD_ASSIGN_OR_RETURN(clients.emplace_back(), harness::Attach(kv->Options(), daemon->socket()));
@@ -80,9 +64,9 @@ absl::StatusOr<Cost> CostOf(const Workload& workload) {
         StoreAndLoad(workload, clients.size() * workload.prompts, *kv, *clients.back()));
   }
   clients.clear();
-  const Cost all = SpentSoFar(daemon->process().pid(), watch);
-  return Cost{all.seconds - idle.seconds, all.processor_seconds - idle.processor_seconds,
-              all.peak_bytes - idle.peak_bytes};
+  const harness::Process::Usage all = daemon->process().usage();
+  return Cost{watch.seconds(), all.processor_seconds - idle.processor_seconds,
+              static_cast<double>(all.peak_bytes - idle.peak_bytes)};
 }
 
 absl::Status Compare(const std::string& name, Workload workload, size_t Workload::*size,
@@ -118,10 +102,7 @@ Command AddScale(CLI::App& parent) {
   app->add_flag("--json", *json, "Print one JSON object");
   return {
       app, [rounds, json]() -> absl::Status {
-        if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-          files.rlim_cur = files.rlim_max;  // Each client has several.
-          setrlimit(RLIMIT_NOFILE, &files);
-        }
+        AllowMostDescriptors();  // Each client has several.
         nlohmann::ordered_json figures;
         KVD_RETURN_IF_ERROR(Compare("workers", {100, 4, 16}, &Workload::workers, *rounds, figures));
         KVD_RETURN_IF_ERROR(

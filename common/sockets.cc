@@ -1,6 +1,7 @@
 #include "common/sockets.h"
 
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -103,6 +104,13 @@ absl::StatusOr<Packet> ReceivePacket(int socket) {
   }
   packet.bytes.resize(received);
   return packet;
+}
+
+void AllowMostDescriptors() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
 }
 
 UniqueFd OpenOwnProcess() {

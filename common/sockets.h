@@ -43,6 +43,9 @@ struct Packet {
 absl::Status SendPacket(int socket, std::string_view bytes, std::span<const UniqueFd> descriptors);
 absl::StatusOr<Packet> ReceivePacket(int socket);
 
+// Raises this process's limit on open descriptors as far as it may.
+void AllowMostDescriptors();
+
 // A pidfd of this process; not valid where the kernel has none.
 UniqueFd OpenOwnProcess();
 

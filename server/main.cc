@@ -2,13 +2,13 @@
 
 #include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 
 #include "common/program.h"
+#include "common/sockets.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/config/keys.h"
@@ -29,12 +29,8 @@ sigset_t PrepareProcess() {
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   (void)std::signal(SIGPIPE, SIG_IGN);
 
-  umask(077);  // Whoever can reach the sockets can read the cache.
-  // One tensor in CUDA virtual memory can come as thousands of descriptors.
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
+  umask(077);              // Whoever can reach the sockets can read the cache.
+  AllowMostDescriptors();  // One tensor in CUDA virtual memory can come as thousands.
   return stop_signals;
 }
 

@@ -42,9 +42,7 @@ absl::Status ListNamespaces(const Admin& admin, bool json) {
 }
 
 void PrintEvent(const v1::Event& event) {
-  constexpr std::array kKinds = {"?", "stored", "evicted", "purged"};
-  fmt::print("{:<8} namespace {} shard {} group {}",
-             kKinds.at(v1::Event::Kind_IsValid(event.kind()) ? event.kind() : 0),
+  fmt::print("{:<8} namespace {} shard {} group {}", WordFor(v1::Event::Kind_Name(event.kind())),
              ShortId(event.namespace_id()), event.shard(), event.transfer_group());
   if (!event.key().empty()) {
     fmt::print(" chunk {} key {}", event.position(), absl::BytesToHexString(event.key()));

@@ -28,10 +28,8 @@ Json ValueOf(const Message& message, const FieldDescriptor& field) {
       return fields.GetString(message, &field);
     case FieldDescriptor::TYPE_BYTES:
       return absl::BytesToHexString(fields.GetString(message, &field));
-    case FieldDescriptor::TYPE_ENUM: {  // KIND_STORED becomes "stored".
-      const std::string& name = fields.GetEnum(message, &field)->name();
-      return absl::AsciiStrToLower(name.substr(name.find('_') + 1));
-    }
+    case FieldDescriptor::TYPE_ENUM:
+      return WordFor(fields.GetEnum(message, &field)->name());
     case FieldDescriptor::TYPE_BOOL:
       return fields.GetBool(message, &field);
     case FieldDescriptor::TYPE_UINT32:
@@ -102,6 +100,10 @@ std::string Table::Render() const {
   }
   text.pop_back();
   return text;
+}
+
+std::string WordFor(const std::string& enum_name) {
+  return enum_name.empty() ? "?" : absl::AsciiStrToLower(enum_name.substr(enum_name.find('_') + 1));
 }
 
 std::string Percent(uint64_t part, uint64_t whole) {

@@ -37,6 +37,8 @@ class Table {
   std::vector<std::vector<std::string>> rows_;
 };
 
+// "stored" for KIND_STORED, and "?" for a newer daemon's value, which has no name here.
+std::string WordFor(const std::string& enum_name);
 // "12.5%", or "-" of nothing.
 std::string Percent(uint64_t part, uint64_t whole);
 // "1,234,567".

@@ -7,8 +7,10 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <ctime>
 #include <fstream>
 
+#include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -25,6 +27,16 @@ std::string ReadAll(const UniqueFd& file) {
   std::string text(std::max<off_t>(lseek(file.get(), 0, SEEK_END), 0), '\0');
   text.resize(std::max<ssize_t>(pread(file.get(), text.data(), text.size(), 0), 0));
   return text;
+}
+
+// A line of a process's status, such as "VmData: 1024 kB". 0 if there is none.
+uint64_t StatedBytes(const std::filesystem::path& proc, std::string_view label) {
+  std::ifstream status(proc / "status");
+  for (std::string word; status >> word && word != label;) {
+  }
+  uint64_t kib = 0;
+  status >> kib;
+  return kib * kKiB;
 }
 
 }  // namespace
@@ -89,9 +101,14 @@ Process::Usage Process::usage() const {
   uint64_t shared = 0;
   std::ifstream(proc / "statm") >> size >> resident >> shared;
   std::error_code ended;
-  return {(resident - shared) * sysconf(_SC_PAGESIZE),
-          static_cast<uint64_t>(
-              std::distance(std::filesystem::directory_iterator(proc / "fd", ended), {}))};
+  const std::filesystem::directory_iterator descriptors(proc / "fd", ended);
+  timespec spent{};
+  if (clockid_t clock = 0; clock_getcpuclockid(pid_, &clock) == 0) clock_gettime(clock, &spent);
+  return {.private_bytes = (resident - shared) * sysconf(_SC_PAGESIZE),
+          .peak_bytes = StatedBytes(proc, "VmHWM:"),
+          .data_bytes = StatedBytes(proc, "VmData:"),
+          .descriptors = static_cast<uint64_t>(std::distance(descriptors, {})),
+          .processor_seconds = absl::ToDoubleSeconds(absl::DurationFromTimespec(spent))};
 }
 
 std::string Process::output() const { return ReadAll(output_); }

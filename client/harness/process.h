@@ -23,7 +23,10 @@ class Process {
   enum class Input { kNone, kOurs };
   struct Usage {
     uint64_t private_bytes = 0;  // Resident, and neither a file's nor shared.
+    uint64_t peak_bytes = 0;     // The most that has been resident, of any kind.
+    uint64_t data_bytes = 0;     // What RLIMIT_DATA limits.
     uint64_t descriptors = 0;
+    double processor_seconds = 0;
   };
 
   static absl::StatusOr<std::unique_ptr<Process>> Start(const std::vector<std::string>& arguments,

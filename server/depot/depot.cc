@@ -120,7 +120,7 @@ void Depot::Lookup(LookupRequest request, LookupCallback done) {
 
 std::vector<cache::Space> Depot::SpacesToFetch(const Key& attachment) {
   const absl::MutexLock lock(&mutex_);
-  leases_.Expire(cache::Clock::now());  // The fetch may need the room.
+  ExpireLeases();  // The fetch may need the room.
   const absl::StatusOr<std::shared_ptr<Attachment>> caller = registry_.Find(attachment);
   if (!caller.ok() || draining_) return {};
   std::vector<cache::Space> spaces;
@@ -222,7 +222,7 @@ void Depot::StartWhenReady(std::shared_ptr<Operation> operation) {
 void Depot::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
   {
     const absl::MutexLock lock(&mutex_);
-    leases_.Expire(cache::Clock::now());
+    ExpireLeases();
   }
   cache_.SetQuota(tenant, bytes);
 }
@@ -274,12 +274,14 @@ std::vector<std::shared_ptr<const Attachment>> Depot::Attachments() {
 
 absl::StatusOr<std::shared_ptr<Attachment>> Depot::Find(const Key& token) {
   const absl::MutexLock lock(&mutex_);
-  leases_.Expire(cache::Clock::now());  // The transfer that is coming may need the room.
+  ExpireLeases();  // The transfer that is coming may need the room.
   return registry_.Find(token);
 }
 
+void Depot::ExpireLeases() { leases_.Expire(cache::Clock::now()); }
+
 cache::LeaseTable& Depot::leases() {
-  leases_.Expire(cache::Clock::now());
+  ExpireLeases();
   return leases_;
 }
 

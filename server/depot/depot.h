@@ -80,6 +80,7 @@ class Depot {
 
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
   // Leases expire when someone looks, which is always before their pins could matter.
+  void ExpireLeases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   cache::LeaseTable& leases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Of every rank, each once. Empty if the lookup will miss whatever is cached.
   std::vector<cache::Space> SpacesToFetch(const Key& attachment);

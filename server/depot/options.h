@@ -26,12 +26,9 @@ struct Options {
   bool has_cluster() const { return !cluster.addresses.empty(); }
   memory::HostBudget budget() const {
     constexpr uint64_t kBytesPerObject = 16 * kKiB;
-    // docs/tiers.md has these.
-    const uint64_t disk_records = std::min(disk.bytes / kBytesPerObject, uint64_t{1} << 24);
-    return {
-        host_pool_bytes,
-        max_objects.value_or(std::max<uint64_t>(host_pool_bytes / kBytesPerObject, 65536)),
-        (has_disk() ? 80 * kMiB + 130 * disk_records : 0) + 32 * kMiB * cluster.addresses.size()};
+    return {host_pool_bytes,
+            max_objects.value_or(std::max<uint64_t>(host_pool_bytes / kBytesPerObject, 65536)),
+            tiers::MemoryFor(disk) + tiers::MemoryFor(cluster)};
   }
 };
 

@@ -1,8 +1,8 @@
 kvdepot_library(tiers
   SOURCES meter.cc record_format.cc
           cluster/address.cc cluster/assembly.cc cluster/cluster_tier.cc cluster/connection.cc
-          cluster/format.cc cluster/link.cc cluster/probe.cc cluster/router.cc cluster/servers.cc
-          cluster/session.cc cluster/tokens.cc
+          cluster/format.cc cluster/pipeline.cc cluster/probe.cc cluster/router.cc
+          cluster/servers.cc cluster/session.cc cluster/tokens.cc
           disk/catalog.cc disk/disk_tier.cc disk/files.cc disk/folder.cc disk/format.cc
           disk/index_file.cc disk/lane.cc disk/open.cc disk/thread_queue.cc disk/tokens.cc
           disk/uring_queue.cc disk/writer.cc

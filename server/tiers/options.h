@@ -28,4 +28,8 @@ struct ClusterOptions {
   std::chrono::milliseconds timeout = std::chrono::seconds(1);  // A server silent so long is down.
 };
 
+// About the most of the daemon's memory that a tier takes; 0 if the options name none.
+uint64_t MemoryFor(const DiskOptions& options);
+uint64_t MemoryFor(const ClusterOptions& options);
+
 }  // namespace kvdepot::tiers

@@ -64,16 +64,17 @@ class HostCopier final : public Copier {
     const Part::Object& object = part.objects[number];
     const uint64_t offset = part.first_layer * part.layer_bytes;
     const uint64_t bytes = part.layers * part.layer_bytes;
-    std::byte* whole =
-        part.route == Route::kHostPool ? object.host->contiguous_start() : object.gpu_copy;
-    const bool crosses = whole != object.host->contiguous_start() || whole == nullptr;
+    const bool in_host_pool = part.route == Route::kHostPool;
+    std::byte* whole = in_host_pool ? object.host->contiguous_start() : object.gpu_copy;
+    // Whether its bytes must also move between `whole` and the host pool.
+    const bool crosses = in_host_pool ? whole == nullptr : part.route != Route::kGpuCache;
     std::vector<std::byte> staging;
     if (whole == nullptr) {
       staging.resize(offset + bytes);
       whole = staging.data();
     }
     const auto cross = [&] {
-      if (!crosses || part.route == Route::kGpuCache) return;
+      if (!crosses) return;
       kernels::StreamingWriter writer;
       std::byte* near = whole + offset;
       object.host->ForEachExtent(offset, bytes, [&](memory::Extent host) {

@@ -107,9 +107,8 @@ std::vector<bool> ClusterTier::Read(std::span<const Record> records, absl::Time 
     return assemblies[part.record].state() != Assembly::State::kDamaged;
   });
   const auto unlink = [](const Part& part) { return Request{{{"UNLINK", part.key}}}; };
-  Ask(
-      parts, unlink, [](const Part&, const Reply&) {}, deadline)
-      .IgnoreError();
+  const auto ignore = [](const Part&, const Reply&) {};
+  Ask(parts, unlink, ignore, deadline).IgnoreError();
   return found;
 }
 
@@ -165,6 +164,11 @@ Tally ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/, ab
 
 }  // namespace
 }  // namespace cluster
+
+uint64_t MemoryFor(const ClusterOptions& options) {
+  constexpr uint64_t kBytesPerConnection = 4 * kMiB;
+  return options.addresses.size() * cluster::kSessions * kBytesPerConnection;
+}
 
 absl::StatusOr<std::unique_ptr<Tier>> OpenCluster(const ClusterOptions& options) {
   KVD_ASSIGN_OR_RETURN(auto servers, cluster::Servers::Create(options));

@@ -9,7 +9,7 @@ namespace {
 constexpr int kMostHops = 8;
 constexpr absl::Duration kLongestIdle = absl::Minutes(5);
 
-std::string NameOf(const Link& link) { return Quote(link.node()->address.ToString()); }
+std::string NameOf(const Pipeline& pipeline) { return Quote(pipeline.node()->address.ToString()); }
 
 const char* FixFor(std::string_view error) {
   if (error.starts_with("OOM")) return "set its maxmemory-policy to allkeys-lru";
@@ -30,7 +30,7 @@ absl::Status Session::Run(std::span<const Request> requests, OnAnswer on_answer,
   bool late = absl::Now() >= deadline;
   while (!late && Step(batch)) late = absl::Now() >= deadline;
   if (late) GiveUp(batch);
-  absl::erase_if(links_, [idle_since = absl::Now() - kLongestIdle](const auto& entry) {
+  absl::erase_if(pipelines_, [idle_since = absl::Now() - kLongestIdle](const auto& entry) {
     return entry.second.last_progress() < idle_since;
   });
 
@@ -49,7 +49,7 @@ void Session::Route(Batch& batch) {
     if (!known) node = servers_.router.Route(job.slot);
     if (node.ok() && (*node)->backoff.waiting()) node = servers_.router.last_fault();
     if (node.ok()) {
-      links_.try_emplace(node->get(), *node, servers_.options).first->second.Add(job);
+      pipelines_.try_emplace(node->get(), *node, servers_.options).first->second.Add(job);
     } else {
       batch.fault.Update(node.status());
     }
@@ -58,76 +58,80 @@ void Session::Route(Batch& batch) {
 
 bool Session::Step(Batch& batch) {
   Route(batch);
-  std::vector<Link*> links;
+  std::vector<Pipeline*> pipelines;
   std::vector<pollfd> sockets;
   absl::Time wake = batch.deadline;
-  for (auto& [node, link] : links_) {
-    if (!link.busy()) continue;
+  for (auto& [node, pipeline] : pipelines_) {
+    if (!pipeline.busy()) continue;
     const absl::Time patience = absl::Now() + timeout();
-    const absl::Status sent = link.Send(servers_.resolver, std::min(batch.deadline, patience));
+    const absl::Status sent = pipeline.Send(servers_.resolver, std::min(batch.deadline, patience));
     if (sent.ok()) {
-      links.push_back(&link);
-      sockets.push_back(link.interest());
-      wake = std::min(wake, link.last_progress() + timeout());
+      pipelines.push_back(&pipeline);
+      sockets.push_back(pipeline.interest());
+      wake = std::min(wake, pipeline.last_progress() + timeout());
     } else if (!absl::IsDeadlineExceeded(sent)) {
-      Fail(batch, link, sent);
+      Fail(batch, pipeline, sent);
     } else if (patience < batch.deadline) {
-      Fail(batch, link, absl::UnavailableError("cannot look up its name in time; check the DNS"));
+      Fail(batch, pipeline,
+           absl::UnavailableError("cannot look up its name in time; check the DNS"));
     } else {
       return true;
     }
   }
-  if (links.empty()) return !batch.to_route.empty();
+  if (pipelines.empty()) return !batch.to_route.empty();
 
   const absl::Time start = absl::Now();
   const timespec pause =
       absl::ToTimespec(batch.to_route.empty() ? std::max(wake, start) - start : absl::Duration());
   if (ppoll(sockets.data(), sockets.size(), &pause, nullptr) < 0) return true;
-  for (size_t i = 0; i < links.size(); ++i) {
-    Link& link = *links[i];
+  for (size_t i = 0; i < pipelines.size(); ++i) {
+    Pipeline& pipeline = *pipelines[i];
     absl::Status status;
     if ((sockets[i].revents & ~POLLOUT) != 0) {
-      status = link.Receive(
-          [&](const Job& job, const Reply& reply) { return Handle(batch, link, job, reply); });
-    } else if (sockets[i].revents == 0 && start >= link.last_progress() + timeout()) {
+      status = pipeline.Receive(
+          [&](const Job& job, const Reply& reply) { return Handle(batch, pipeline, job, reply); });
+    } else if (sockets[i].revents == 0 && start >= pipeline.last_progress() + timeout()) {
       status = Silent();
     }
-    if (!status.ok()) Fail(batch, link, status);
+    if (!status.ok()) Fail(batch, pipeline, status);
   }
   return true;
 }
 
-absl::Status Session::Handle(Batch& batch, const Link& link, const Job& job, const Reply& reply) {
+absl::Status Session::Handle(Batch& batch, const Pipeline& pipeline, const Job& job,
+                             const Reply& reply) {
   const std::string_view error = reply.kind == Reply::kError ? reply.text : "";
   if (error.starts_with("READONLY")) {  // Connecting again may find the new primary.
     return absl::FailedPreconditionError("it is a replica; give the address of its primary");
   }
-  link.node()->answers = true;
-  link.node()->silent_nanoseconds = 0;
-  link.node()->backoff.Succeed();
+  pipeline.node()->answers = true;
+  pipeline.node()->silent_nanoseconds = 0;
+  pipeline.node()->backoff.Succeed();
   if (error.starts_with("MOVED ") || error.starts_with("ASK ")) {
-    return Redirect(batch, link, job, error);
+    return Redirect(batch, pipeline, job, error);
   }
-  if (!job.request->node && !job.asking) servers_.router.Assign(job.slot, link.node());
+  if (!job.request->node && !job.asking) servers_.router.Assign(job.slot, pipeline.node());
   if (reply.kind == Reply::kError && !error.starts_with("WRONGTYPE")) {
-    batch.refusal.Update(absl::AbortedError(fmt::format("{} refused {}: {}; {}", NameOf(link),
+    batch.refusal.Update(absl::AbortedError(fmt::format("{} refused {}: {}; {}", NameOf(pipeline),
                                                         job.request->command.words.front(),
                                                         Quote(error), FixFor(error))));
   } else {
     ++batch.answers;
-    batch.on_answer({static_cast<size_t>(job.request - batch.requests.data()), reply, link.node()});
+    batch.on_answer(
+        {static_cast<size_t>(job.request - batch.requests.data()), reply, pipeline.node()});
   }
   return absl::OkStatus();
 }
 
 // The error reads "MOVED 3999 10.0.0.7:6379", and without a host means the sender's.
-absl::Status Session::Redirect(Batch& batch, const Link& link, Job job, std::string_view error) {
+absl::Status Session::Redirect(Batch& batch, const Pipeline& pipeline, Job job,
+                               std::string_view error) {
   std::string target(error.substr(error.rfind(' ') + 1));
-  if (target.starts_with(':')) target.insert(0, link.node()->address.host);
+  if (target.starts_with(':')) target.insert(0, pipeline.node()->address.host);
   KVD_ASSIGN_OR_RETURN(const Address address, Address::Parse(target));
   if (job.request->node || ++job.hops > kMostHops) {
     batch.refusal.Update(absl::AbortedError(
-        NameOf(link) + " and others pass a key around; if that lasts, repair the cluster"));
+        NameOf(pipeline) + " and others pass a key around; if that lasts, repair the cluster"));
     return absl::OkStatus();
   }
   const std::shared_ptr<Node> node = servers_.router.NodeAt(address);
@@ -136,25 +140,25 @@ absl::Status Session::Redirect(Batch& batch, const Link& link, Job job, std::str
   return absl::OkStatus();
 }
 
-void Session::Fail(Batch& batch, Link& link, const absl::Status& cause) {
-  const absl::Status fault = Within(NameOf(link), cause);
-  if (servers_.router.Fail(*link.node(), fault)) servers_.on_failure(fault);
+void Session::Fail(Batch& batch, Pipeline& pipeline, const absl::Status& cause) {
+  const absl::Status fault = Within(NameOf(pipeline), cause);
+  if (servers_.router.Fail(*pipeline.node(), fault)) servers_.on_failure(fault);
   batch.fault.Update(fault);
-  for (const Job& job : link.Close()) {
+  for (const Job& job : pipeline.Close()) {
     if (job.request->node || job.hops >= kMostHops) continue;
     batch.to_route.emplace_back(Job{job.request, job.slot, job.hops + 1}, nullptr);
   }
 }
 
 void Session::GiveUp(Batch& batch) {
-  for (auto& [node, link] : links_) {
-    if (!link.busy()) continue;
-    const int64_t silence = absl::ToInt64Nanoseconds(absl::Now() - link.last_progress());
-    const int64_t all_silence = link.node()->silent_nanoseconds += silence;
+  for (auto& [node, pipeline] : pipelines_) {
+    if (!pipeline.busy()) continue;
+    const int64_t silence = absl::ToInt64Nanoseconds(absl::Now() - pipeline.last_progress());
+    const int64_t all_silence = pipeline.node()->silent_nanoseconds += silence;
     if (absl::Nanoseconds(all_silence) >= timeout()) {
-      Fail(batch, link, Silent());
+      Fail(batch, pipeline, Silent());
     }
-    link.Close();
+    pipeline.Close();
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <absl/container/node_hash_map.h>
 
-#include "server/tiers/cluster/link.h"
+#include "server/tiers/cluster/pipeline.h"
 #include "server/tiers/cluster/servers.h"
 
 namespace kvdepot::tiers::cluster {
@@ -38,16 +38,16 @@ class Session {
   void Route(Batch& batch);
   // Waits once for the sockets. Returns false if there is nothing more to do.
   bool Step(Batch& batch);
-  absl::Status Handle(Batch& batch, const Link& link, const Job& job, const Reply& reply);
-  absl::Status Redirect(Batch& batch, const Link& link, Job job, std::string_view error);
-  void Fail(Batch& batch, Link& link, const absl::Status& cause);
+  absl::Status Handle(Batch& batch, const Pipeline& pipeline, const Job& job, const Reply& reply);
+  absl::Status Redirect(Batch& batch, const Pipeline& pipeline, Job job, std::string_view error);
+  void Fail(Batch& batch, Pipeline& pipeline, const absl::Status& cause);
   void GiveUp(Batch& batch);
 
   absl::Duration timeout() const { return absl::FromChrono(servers_.options.timeout); }
   absl::Status Silent() const;
 
   Servers& servers_;
-  absl::node_hash_map<const Node*, Link> links_;
+  absl::node_hash_map<const Node*, Pipeline> pipelines_;
 };
 
 }  // namespace kvdepot::tiers::cluster

@@ -8,8 +8,6 @@
 namespace kvdepot::tiers::disk {
 namespace {
 
-constexpr size_t kReaders = 4;
-
 absl::Status Busy() { return absl::DeadlineExceededError("other calls kept the disk busy"); }
 
 }  // namespace

@@ -12,6 +12,8 @@ namespace kvdepot::tiers::disk {
 // reader pins nothing: if the writer overtakes it, the checksum makes its record a miss.
 class DiskTier final : public Tier {
  public:
+  static constexpr size_t kReaders = 4;
+
   DiskTier(const DiskOptions& options, std::unique_ptr<Folder> folder, Tokens tokens,
            std::deque<Listing> listings);
 

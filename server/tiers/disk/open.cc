@@ -79,6 +79,14 @@ absl::StatusOr<std::unique_ptr<Tier>> OpenDisk(const DiskOptions& options) {
                                           std::move(listings));
 }
 
+uint64_t MemoryFor(const DiskOptions& options) {
+  constexpr uint64_t kBytesPerRecord = 130;  // In the catalog.
+  const absl::StatusOr<disk::Manifest> manifest = disk::Manifest::For(options.bytes);
+  if (options.path.empty() || !manifest.ok()) return 0;
+  return (disk::DiskTier::kReaders + 1) * disk::Lane::kBufferBytes +
+         manifest->index_slots * kBytesPerRecord;
+}
+
 std::vector<Finding> Probe(const DiskOptions& options) {
   const absl::StatusOr<std::string> folder = ProbeFolder(options);
   if (!folder.ok()) return {{Finding::kProblem, MessageOf(folder.status())}};

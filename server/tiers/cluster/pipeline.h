@@ -24,14 +24,14 @@ struct Job {
   bool asking = false;  // It follows a slot that is on the move.
 };
 
-// Pipelines jobs to one node. It logs in first, and keeps only so much under way that neither side
+// Sends jobs to one node. It logs in first, and keeps only so much under way that neither side
 // holds more than a few parts. Not thread-safe.
-class Link {
+class Pipeline {
  public:
   using OnReply = absl::FunctionRef<absl::Status(const Job&, const Reply&)>;
 
   // The options must outlive it.
-  Link(std::shared_ptr<Node> node, const ClusterOptions& options)
+  Pipeline(std::shared_ptr<Node> node, const ClusterOptions& options)
       : node_(std::move(node)), options_(options) {}
 
   void Add(const Job& job);

@@ -1,4 +1,4 @@
-#include "server/tiers/cluster/link.h"
+#include "server/tiers/cluster/pipeline.h"
 
 #include "common/status.h"
 #include "common/text.h"
@@ -12,7 +12,7 @@ constexpr uint64_t kMostUnsentBytes = 64 * kKiB;
 
 }  // namespace
 
-void Link::Add(const Job& job) {
+void Pipeline::Add(const Job& job) {
   if (!busy()) {
     // An idle connection has news only if the server has closed it, which is no fault.
     pollfd news{connection_ ? connection_->fd() : -1, POLLIN};
@@ -22,7 +22,7 @@ void Link::Add(const Job& job) {
   waiting_.push_back(job);
 }
 
-absl::Status Link::Connect(Errands& resolver, absl::Time deadline) {
+absl::Status Pipeline::Connect(Errands& resolver, absl::Time deadline) {
   KVD_ASSIGN_OR_RETURN(const Address address, Resolve(node_->address, resolver, deadline));
   KVD_ASSIGN_OR_RETURN(connection_, Connection::Open(address));
   if (!options_.password.empty() || !options_.user.empty()) {
@@ -37,12 +37,12 @@ absl::Status Link::Connect(Errands& resolver, absl::Time deadline) {
   return absl::OkStatus();
 }
 
-bool Link::CanSendMore() const {
+bool Pipeline::CanSendMore() const {
   return greeted_ && !waiting_.empty() && sent_.size() < kMostCommands &&
          expected_bytes_ < kMostExpectedBytes && connection_->unsent_bytes() < kMostUnsentBytes;
 }
 
-absl::Status Link::Send(Errands& resolver, absl::Time deadline) {
+absl::Status Pipeline::Send(Errands& resolver, absl::Time deadline) {
   if (!connection_) KVD_RETURN_IF_ERROR(Connect(resolver, deadline));
   for (; CanSendMore(); waiting_.pop_front()) {
     const Job& job = waiting_.front();
@@ -59,7 +59,7 @@ absl::Status Link::Send(Errands& resolver, absl::Time deadline) {
   return absl::OkStatus();
 }
 
-absl::Status Link::Receive(OnReply on_reply) {
+absl::Status Pipeline::Receive(OnReply on_reply) {
   const auto take = [&](const Reply& reply) -> absl::Status {
     if (sent_.empty()) return absl::UnavailableError("it answered what nobody asked");
     const Sent sent = sent_.front();
@@ -78,7 +78,7 @@ absl::Status Link::Receive(OnReply on_reply) {
   return absl::OkStatus();
 }
 
-absl::Status Link::CheckGreeting(const Reply& reply) {
+absl::Status Pipeline::CheckGreeting(const Reply& reply) {
   greeted_ = reply.kind != Reply::kError;
   if (greeted_) return absl::OkStatus();
   if (reply.text.starts_with("NOAUTH")) {
@@ -91,7 +91,7 @@ absl::Status Link::CheckGreeting(const Reply& reply) {
   return absl::UnavailableError("it is not ready: " + Quote(reply.text));
 }
 
-std::deque<Job> Link::Close() {
+std::deque<Job> Pipeline::Close() {
   connection_.reset();
   greeted_ = false;
   sent_.clear();
@@ -99,7 +99,7 @@ std::deque<Job> Link::Close() {
   return std::exchange(waiting_, {});
 }
 
-pollfd Link::interest() const {
+pollfd Pipeline::interest() const {
   const bool sends = connection_->unsent_bytes() > 0 || CanSendMore();
   return {connection_->fd(), static_cast<short>(sends ? POLLIN | POLLOUT : POLLIN)};
 }
