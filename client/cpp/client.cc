@@ -19,6 +19,11 @@ using Stub = v1::Cache::Stub;
 constexpr auto kAnswerGrace = std::chrono::milliseconds(250);
 constexpr auto kProbeTimeout = std::chrono::hours(24);
 
+absl::Status CheckTimeout(const char* field, std::chrono::milliseconds timeout) {
+  if (timeout.count() >= 1 && timeout.count() <= limits::kTimeoutMs) return absl::OkStatus();
+  return InvalidArgument("{} must be from 1 to {} ms", field, limits::kTimeoutMs);
+}
+
 Hit HitOf(const absl::StatusOr<v1::LookupResponse>& response) {
   if (!response.ok()) return {.status = response.status()};
   if (!response->absent_ranks().empty()) {
@@ -114,9 +119,7 @@ class Client::Impl {
                     client::Calls::Method<Message, Response> method,
                     const std::shared_ptr<OperationState>& state,
                     std::span<const Operation> loads = {}) {
-    if (request.timeout.count() < 1 || request.timeout.count() > limits::kTimeoutMs) {
-      return InvalidArgument("timeout must be from 1 to {} ms", limits::kTimeoutMs);
-    }
+    KVD_RETURN_IF_ERROR(CheckTimeout("timeout", request.timeout));
     KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Link> link, ResponsiveLink());
     v1::Transfer& transfer = *message.mutable_transfer();
     transfer.set_attachment(link->attachment);
@@ -135,7 +138,7 @@ class Client::Impl {
     transfer.mutable_control()->set_wait_for_ready(request.after.has_value());
     state->Bind(block, turn, link->daemon);
     for (const Operation& load : loads) KVD_RETURN_IF_ERROR(load.state_->AddDependent(state));
-    if (turn.alone) Post(message, *link);
+    if (turn.alone && link->mailbox) Post(message, *link);
     state->SetCall(calls_.Start(*link->stub, method, message, request.timeout + kAnswerGrace,
                                 [state](const absl::StatusOr<Response>& response) {
                                   if (!response.ok()) return state->Fail(response.status());
@@ -183,9 +186,7 @@ class Client::Impl {
 };
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Create(const ClientOptions& options) {
-  if (options.lookup_timeout.count() < 1 || options.lookup_timeout.count() > limits::kTimeoutMs) {
-    return InvalidArgument("lookup_timeout must be from 1 to {} ms", limits::kTimeoutMs);
-  }
+  KVD_RETURN_IF_ERROR(CheckTimeout("lookup_timeout", options.lookup_timeout));
   KVD_ASSIGN_OR_RETURN(client::Registration registration, client::Registration::Create(options));
   return std::unique_ptr<Client>(
       new Client(std::make_unique<Impl>(options, std::move(registration))));

@@ -92,10 +92,13 @@ absl::Status Connection::Attach(grpc::ClientContext& context, absl::Duration& pa
   v1::AttachResponse response;
   {
     KVD_ASSIGN_OR_RETURN(DescriptorChannel descriptors, DescriptorChannel::Connect(socket_));
-    KVD_ASSIGN_OR_RETURN(link->mailbox, SharedMemory::Create(sizeof(Mailbox)));
-    KVD_ASSIGN_OR_RETURN(const uint32_t mailbox, descriptors.AddCopy(link->mailbox->descriptor()));
+    uint32_t mailbox = 0;
+    if (registration_.has_layout()) {
+      KVD_ASSIGN_OR_RETURN(link->mailbox, SharedMemory::Create(sizeof(Mailbox)));
+      KVD_ASSIGN_OR_RETURN(mailbox, descriptors.AddCopy(link->mailbox->descriptor()));
+    }
     KVD_ASSIGN_OR_RETURN(v1::AttachRequest request, registration_.MakeRequest(descriptors));
-    request.mutable_mailbox()->set_descriptor_index(mailbox);
+    if (link->mailbox) request.mutable_mailbox()->set_descriptor_index(mailbox);
     link->stub = v1::Cache::NewStub(OpenChannel(socket_));
     link->daemon = descriptors.daemon();
     stream = link->stub->PrepareAsyncAttach(&context, request, calls_.queue());

@@ -16,8 +16,8 @@ struct Link {
   std::unique_ptr<v1::Cache::Stub> stub;
   std::string attachment;
   std::shared_ptr<const DaemonProcess> daemon;
-  std::optional<SharedMemory> mailbox;
-  std::atomic<bool> stalled = false;  // The daemon has missed a deadline, and not answered since.
+  std::optional<SharedMemory> mailbox;  // A scheduler has none.
+  std::atomic<bool> stalled = false;    // The daemon has missed a deadline, and not answered since.
 };
 
 // Keeps a client attached: whenever it is not, it tries again. Thread-safe.

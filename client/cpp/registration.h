@@ -26,6 +26,7 @@ class Registration {
   // Where the daemon finds these bytes.
   absl::StatusOr<Place> Locate(const void* start, uint64_t bytes) const;
 
+  bool has_layout() const { return request_.has_layout(); }
   uint32_t chunk_tokens() const { return request_.chunk_tokens(); }
   const std::shared_ptr<ControlBlock>& control_block() const { return control_block_; }
 
