@@ -14,9 +14,8 @@ inline constexpr uint64_t kGiB = 1024 * kMiB;
 namespace limits {
 
 inline constexpr int kMessageBytes = 16 * kMiB;
-inline constexpr size_t kMessageFields =
-    256 * kKiB;                                      // At every depth, a packed list counting once.
-inline constexpr size_t kMessageNumbers = 4 * kMiB;  // In packed lists.
+inline constexpr size_t kMessageFields = 256 * kKiB;  // At every depth; a packed list is one.
+inline constexpr size_t kMessageNumbers = 4 * kMiB;   // In packed lists.
 inline constexpr size_t kNameBytes = 1024;
 inline constexpr size_t kAttributes = 64;
 
@@ -34,8 +33,10 @@ inline constexpr uint64_t kObjectBytes = kGiB;
 
 inline constexpr size_t kKeys = 65536;
 inline constexpr uint64_t kTransferTokens = 2 * kMiB;
-inline constexpr uint64_t kTransferAddresses = 16 * kMiB;  // See Operation::CountAddresses.
-inline constexpr uint32_t kPendingTransfers = 256;         // For each attachment.
+inline constexpr uint64_t kTransferAddresses = 16 * kMiB;          // See Operation::CountAddresses.
+inline constexpr uint32_t kPendingTransfers = 256;                 // For each attachment.
+inline constexpr uint64_t kPendingAddresses = kTransferAddresses;  // In all of those.
+inline constexpr uint64_t kAllPendingAddresses = 64 * kMiB;        // Of all attachments.
 inline constexpr uint32_t kDefaultTimeoutMs = 30'000;
 inline constexpr uint32_t kTimeoutMs = 600'000;
 

@@ -54,6 +54,7 @@ struct Attachment {
 
   std::atomic<bool> detached = false;
   std::atomic<uint32_t> pending_transfers = 0;
+  std::atomic<uint64_t> pending_addresses = 0;
   std::atomic<uint64_t> loaded_bytes = 0;
   std::atomic<uint64_t> stored_bytes = 0;
   std::function<void()> on_unmapped;  // Set by whoever detaches it.

@@ -58,6 +58,7 @@ class PendingStores {
 struct Counters {
   std::atomic<uint64_t> mapped_bytes = 0;
   std::atomic<uint64_t> pending_transfers = 0;
+  std::atomic<uint64_t> pending_addresses = 0;  // See Operation::CountAddresses.
   PendingStores pending_stores;
 
   std::atomic<uint64_t> loaded_bytes = 0;

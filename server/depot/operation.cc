@@ -35,11 +35,12 @@ absl::Status Operation::Accept() {
     return InvalidArgument("transfer.addresses: {} given; give one for each of {} engine groups",
                            transfer_.addresses.size(), attachment_->grouping.engine_groups);
   }
-  if (const uint64_t count = CountAddresses(); count > limits::kTransferAddresses) {
+  address_count_ = CountAddresses();
+  if (address_count_ > limits::kTransferAddresses) {
     return InvalidArgument(
         "transfer.addresses stand for {} pages and slots in all groups, and the limit is {}; split "
         "the transfer",
-        count, limits::kTransferAddresses);
+        address_count_, limits::kTransferAddresses);
   }
   if (transfer_.control) KVD_RETURN_IF_ERROR(FindControlEntry(*transfer_.control));
   for (size_t i = 0; i < transfer_.addresses.size(); ++i) {
@@ -48,17 +49,11 @@ absl::Status Operation::Accept() {
           Within(fmt::format("transfer.addresses[{}].slot_buffer", i), Locate(*buffer).status()));
     }
   }
-  if (!HasSlotBuffers()) KVD_RETURN_IF_ERROR(Plan());
-
-  if (attachment_->pending_transfers.fetch_add(1) >= limits::kPendingTransfers) {
-    --attachment_->pending_transfers;
-    return absl::ResourceExhaustedError(
-        fmt::format("the attachment has its limit of {} pending transfers; wait for some to end",
-                    limits::kPendingTransfers));
-  }
-  ++counters_.pending_transfers;
-  accepted_ = true;
-  return absl::OkStatus();
+  KVD_RETURN_IF_ERROR(StartCounting());  // First, since a plan takes memory.
+  absl::Status planned = HasSlotBuffers() ? absl::OkStatus() : Plan();
+  accepted_ = planned.ok();
+  if (!accepted_) StopCounting();
+  return planned;
 }
 
 uint64_t Operation::CountAddresses() const {
@@ -200,7 +195,31 @@ void Operation::MarkFailed(const absl::Status& cause) {
   StopCounting();
 }
 
+absl::Status Operation::StartCounting() {
+  const uint32_t transfers = ++attachment_->pending_transfers;
+  const uint64_t addresses = attachment_->pending_addresses += address_count_;
+  const uint64_t all_addresses = counters_.pending_addresses += address_count_;
+  ++counters_.pending_transfers;
+  std::string excess;
+  if (transfers > limits::kPendingTransfers) {
+    excess = fmt::format("the attachment has its limit of {} pending transfers",
+                         limits::kPendingTransfers);
+  } else if (addresses > limits::kPendingAddresses) {
+    excess = fmt::format("the attachment's pending transfers may name only {} pages and slots",
+                         limits::kPendingAddresses);
+  } else if (all_addresses > limits::kAllPendingAddresses) {
+    excess = fmt::format("all workers' pending transfers may name only {} pages and slots",
+                         limits::kAllPendingAddresses);
+  } else {
+    return absl::OkStatus();
+  }
+  StopCounting();
+  return absl::ResourceExhaustedError(excess + "; wait for some to end");
+}
+
 void Operation::StopCounting() {
+  attachment_->pending_addresses -= address_count_;
+  counters_.pending_addresses -= address_count_;
   --attachment_->pending_transfers;
   --counters_.pending_transfers;
 }

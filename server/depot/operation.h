@@ -60,6 +60,8 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   absl::StatusOr<const std::byte*> Locate(const SlotBuffer& buffer) const;
   absl::StatusOr<layout::Addresses> Read(const SlotBuffer& buffer) const;
   absl::Status Plan();
+  // Fails as exhausted, and counts nothing, if too much is pending.
+  absl::Status StartCounting();
   void StopCounting();
   bool is_load() const { return direction_ == transfer::Direction::kScatter; }
 
@@ -70,6 +72,7 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
 
   ControlEntry* entry_ = nullptr;
   Control control_;
+  uint64_t address_count_ = 0;
   bool accepted_ = false;
   cache::Clock::time_point start_;
   cache::GpuCache::Visit visit_ = 0;

@@ -133,7 +133,7 @@ TEST_P(CliCommands, NothingThatWasStoredOrBeingStoredOutlivesAPurge) {
   v1::Transfer transfer = late.TransferOf(PromptKeys(2, 8), Range(0, 8));
   late.HoldBack(transfer);
   auto stored = InBackground([&] { return late.Store(transfer); });
-  ASSERT_TRUE(Eventually([&] { return Holdings().pending_transfers() == 1; }));
+  ASSERT_TRUE(BecomesPending(1));
 
   EXPECT_EQ(CliJson({"purge", "--yes", "pretend"})["objects"], 8);
   late.Signal(transfer);
@@ -224,7 +224,7 @@ TEST_P(CliCommands, FlushWaitsForTheStoresUnderWayAndShowsIt) {
   v1::Transfer transfer = raw.TransferOf(PromptKeys(1, 8), Range(0, 8));
   raw.HoldBack(transfer);
   auto stored = InBackground([&] { return raw.Store(transfer); });
-  ASSERT_TRUE(Eventually([&] { return Holdings().pending_transfers() == 1; }));
+  ASSERT_TRUE(BecomesPending(1));
 
   EXPECT_THAT(Cli({"flush", "--timeout", "100ms"}), Exits(1, "still flushing after 100ms"));
   const auto flush = StartProgram({"kvdepot", "--socket", socket(), "flush"});

@@ -31,7 +31,7 @@ class FaultsGpuLoss : public DaemonTest {
     v1::Transfer held = raw.TransferOf(keys_, blocks_);
     raw.HoldBack(held);
     auto pending = InBackground([&] { return raw.Load(held); });
-    ASSERT_TRUE(Eventually([&] { return Holdings().pending_transfers() == 1; }));
+    ASSERT_TRUE(BecomesPending(1));
     absl::SleepFor(absl::Milliseconds(200));  // Until the daemon no longer probes the GPU.
 
     harness::Process& process = daemon().process();

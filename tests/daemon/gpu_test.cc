@@ -128,7 +128,7 @@ TEST_P(FaultsStreamOrder, AFailedLoadReleasesTheStreamAndRevokesTheStoreOnTop) {
     EXPECT_EQ(load.Wait().unfilled_chunks.size(), 32);
     EXPECT_FALSE(store.Wait().status.ok());
     if (signal == SIGKILL) Must(daemon().Start());
-    EXPECT_TRUE(Eventually([&] { return Holdings().pending_transfers() == 0; }));
+    EXPECT_TRUE(BecomesPending(0));
     EXPECT_EQ(Holdings().objects(), 0);
   }
 }

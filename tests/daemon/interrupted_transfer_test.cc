@@ -14,10 +14,6 @@ using testing::ElementsAre;
 
 class FaultsTransfer : public DaemonTest {
  protected:
-  bool BecomesPending(uint64_t transfers) {
-    return Eventually([&] { return Holdings().pending_transfers() == transfers; });
-  }
-
   // Freezes the daemon while it has claimed some chunks of a load and has others yet to start, and
   // cancels the load. Returns it, with the chunks in doubt.
   std::pair<Operation, ChunkRange> GiveUpMidLoad(Worker& worker, std::span<const Key> keys) {

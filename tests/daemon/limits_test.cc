@@ -5,7 +5,7 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <sys/resource.h>
 
-#include <fstream>
+#include <deque>
 
 #include "client/cpp/channel.h"
 #include "proto/rpc.h"
@@ -34,14 +34,10 @@ class FaultsLimits : public DaemonTest {
 
   // An allocation past the cap fails, which ends the daemon.
   void CapMemory(uint64_t more) {
-    const pid_t pid = daemon().process().pid();
-    std::ifstream status(fmt::format("/proc/{}/status", pid));
-    for (std::string word; status >> word && word != "VmData:";) {
-    }
-    uint64_t kib = 0;
-    ASSERT_TRUE(status >> kib);
-    const rlimit cap{kib * kKiB + more, kib * kKiB + more};
-    ASSERT_EQ(prlimit(pid, RLIMIT_DATA, &cap, nullptr), 0);
+    const uint64_t bytes = daemon().process().usage().data_bytes;
+    ASSERT_GT(bytes, 0);
+    const rlimit cap{bytes + more, bytes + more};
+    ASSERT_EQ(prlimit(daemon().process().pid(), RLIMIT_DATA, &cap, nullptr), 0);
   }
 
   // They all lie over the same memory.
@@ -178,6 +174,56 @@ TEST_P(FaultsLimits, Transfers) {
   tiny_pages.pages_per_block = 65536;
   EXPECT_THAT(store(OptionsOf(OfEachType(tiny_pages, limits::kGroups)), 32, 32),
               FailsWith(kInvalidArgument, "stand for 268435456 pages and slots"));
+}
+
+TEST_P(FaultsLimits, WhatOneWorkerHasPending) {
+  Layer tiny_pages = ByteLayer({{kPage, 65536}, {kSlot, 1}});
+  tiny_pages.pages_per_block = 65536;
+  RawClient raw(socket(), OptionsOf({tiny_pages}));
+  Must(raw.Attach());
+  v1::Transfer held = raw.TransferOf(PromptKeys(2, 32), Ids(32, -1));
+  raw.HoldBack(held);
+  // Each has a plan of 16 MiB, so as many as an attachment may have would be far past the cap.
+  std::vector<std::future<absl::StatusOr<v1::StoreResponse>>> stores(8);
+  for (auto& store : stores) store = InBackground([&] { return raw.Store(held); });
+  ASSERT_TRUE(BecomesPending(stores.size()));
+
+  for (size_t more = 0; more < limits::kPendingTransfers; ++more)
+    ASSERT_EQ(Must(raw.Store(held)).shed_objects(), 32);
+  EXPECT_THAT(raw.Load(held), FailsWith(kResourceExhausted, "may name only 16777216 pages"));
+  EXPECT_EQ(NewWorker().Restore(PromptKeys(1, 1)), 1);
+
+  raw.Signal(held);
+  for (auto& store : stores) EXPECT_EQ(Must(store.get()).skipped_objects(), 32);
+  EXPECT_EQ(Must(raw.Store(raw.TransferOf(PromptKeys(2, 32), Ids(32, -1)))).skipped_objects(), 32);
+}
+
+TEST_P(FaultsLimits, WhatAllWorkersHavePending) {
+  // A slot buffer of two million tokens counts once for itself, and once for each group.
+  const ClientOptions options = OptionsOf(OfEachType(ByteLayer({{kPage, 1}, {kSlot, 65536}}), 7));
+  const auto largest = [](RawClient& raw) {
+    v1::Transfer transfer = raw.TransferOf(PromptKeys(2, 32), {});
+    transfer.mutable_addresses(0)->mutable_slot_buffer();
+    raw.HoldBack(transfer);
+    return transfer;
+  };
+  std::deque<RawClient> workers;
+  std::vector<v1::Transfer> held;
+  for (size_t i = 0; i < 5; ++i) {
+    Must(workers.emplace_back(socket(), options).Attach());
+    held.push_back(largest(workers.back()));
+  }
+  std::vector<std::future<absl::StatusOr<v1::LoadResponse>>> loads(4);
+  for (size_t i = 0; i < loads.size(); ++i)
+    loads[i] = InBackground([&, i] { return workers[i].Load(held[i]); });
+  ASSERT_TRUE(BecomesPending(loads.size()));
+
+  EXPECT_THAT(workers[4].Load(held[4]),
+              FailsWith(kResourceExhausted, "may name only 67108864 pages"));
+  for (size_t i = 0; i < loads.size(); ++i) {
+    workers[i].EntryOf(held[i]).Revoke(held[i].control().serial());
+    EXPECT_THAT(loads[i].get(), FailsWith(kCancelled, "revoked"));
+  }
 }
 
 TEST_P(FaultsLimits, WaitingDescriptors) {

@@ -65,7 +65,7 @@ TEST_P(LayoutSlots, ABufferIsReadAfterTheOrderingPointAndThenFreed) {
   transfer.mutable_addresses(0)->mutable_slot_buffer()->set_offset(place.offset);
   raw.HoldBack(transfer);
   auto load = InBackground([&] { return raw.Load(transfer); });
-  ASSERT_TRUE(Eventually([&] { return Holdings().pending_transfers() == 1; }));
+  ASSERT_TRUE(BecomesPending(1));
   const auto is_free = [&] {
     return raw.EntryOf(transfer).SlotsWereRead(transfer.control().serial());
   };

@@ -110,6 +110,9 @@ class DaemonTest : public testing::TestWithParam<Target> {
   std::string socket() const { return daemon_->socket(); }
   v1::GetStatusResponse Status() const { return Must(daemon_->GetStatus()); }
   v1::Holdings Holdings() const { return Status().holdings(); }
+  bool BecomesPending(uint64_t transfers) const {
+    return Eventually([&] { return Holdings().pending_transfers() == transfers; });
+  }
 
  private:
   void ExpectNothingLeft();
