@@ -138,9 +138,10 @@ bool RunDisk(std::string_view input) {
 std::vector<std::string> DiskSeeds() {
   // The kept records have the index entries 4 to 7, from byte 512 on.
   return {
-      {kFirstDataFile + 1, kWrite, 0, 0, 1, 'x'},   {kManifestFile, kWriteAndSeal, 40, 0, 1, 1},
-      {kTokensFile, kWriteAndSeal, 64, 0, 1, 'x'},  {kIndexFile, kWriteAndSeal, 96, 2, 2, 0, 16},
-      {kIndexFile, kWriteAndSeal, '\xD8', 2, 1, 1}, {kIndexFile, kCopyWithin, 0, 4, 5}};
+      {kFirstDataFile + 1, kWrite, 0, 0, 1, 'x'},      {kManifestFile, kWriteAndSeal, 40, 0, 1, 1},
+      {kTokensFile, kWriteAndSeal, 64, 0, 1, 'x'},     {kIndexFile, kWriteAndSeal, 96, 2, 2, 0, 16},
+      {kIndexFile, kWriteAndSeal, '\xD8', 2, 1, 1},    {kIndexFile, kCopyWithin, 0, 4, 5},
+      {kIndexFile, kWriteAndSeal, '\xD8', 2, 2, 0, 16}};
 }
 
 }  // namespace

@@ -108,6 +108,20 @@ TEST_F(TiersDiskDamage, ASealedIndexEntryWithAnImpossiblePositionLosesOnlyItsRec
   ExpectMissesThenHealing("0111", 0);
 }
 
+TEST_F(TiersDiskDamage, ACodedRecordOfAnotherStoredSizeIsAMissThatStaysInItsMemory) {
+  Records written = Numbered(*tier_, 4, 2, kBytes);
+  for (tiers::Record& record : written) record.decoded_bytes = 2 * kBytes;
+  Put(*tier_, written);
+
+  Records wanted = written;
+  wanted[0].bytes -= 4096;
+  wanted[1].bytes += 4096;
+  EXPECT_EQ(Get(Open(), wanted), "00");
+  EXPECT_EQ(tier_->GetReport().failures, 2);
+  EXPECT_EQ(Put(*tier_, wanted).written, 2);
+  EXPECT_EQ(Get(Open(), wanted), "11");
+}
+
 TEST_F(TiersDiskDamage, ASealedManifestCannotTakeMoreThanTheConfiguredSize) {
   Forge("manifest", &tiers::disk::Manifest::data_file_bytes, options_.bytes);
   EXPECT_LT(Open().GetReport().capacity_bytes, options_.bytes);

@@ -61,7 +61,14 @@ absl::Status DiskTier::TryRead(std::span<const Record> records, absl::Time deadl
   std::vector<Piece> pieces;
   for (size_t i = 0; i < records.size(); ++i) {
     listings.push_back(catalog_.Find(RecordHeader::Of(records[i]).Id()));
-    if (listings[i]) AppendPieces(*folder_, i, *listings[i], pieces);
+    const std::optional<Listing>& listing = listings.back();
+    if (!listing) continue;
+    // The id does not cover the stored size, and the record's memory has room for no other.
+    if (listing->bytes == records[i].bytes) {
+      AppendPieces(*folder_, i, *listing, pieces);
+    } else {
+      ForgetDamaged(*listing);
+    }
   }
 
   RecordChecksum checksum;
@@ -80,14 +87,19 @@ absl::Status DiskTier::TryRead(std::span<const Record> records, absl::Time deadl
     if (checksum.Finish() == listing.checksum) {
       found[piece.record] = true;
       meter_.CountRead(record.bytes);
-    } else if (catalog_.Forget(listing)) {
-      meter_.CountFailure(absl::DataLossError(
-          fmt::format("a record in {} is damaged; unless the machine lost power, check the disk",
-                      folder_->name())));
+    } else {
+      ForgetDamaged(listing);
     }
   };
   const absl::Status status = lane->Read(pieces, take, deadline);
   return disk_status.ok() ? status : disk_status;
+}
+
+void DiskTier::ForgetDamaged(const Listing& listing) {
+  if (!catalog_.Forget(listing)) return;
+  meter_.CountFailure(absl::DataLossError(
+      fmt::format("a record in {} is damaged; unless the machine lost power, check the disk",
+                  folder_->name())));
 }
 
 Tally DiskTier::Write(std::span<const Record> records, WriteMode mode, absl::Time deadline) {

@@ -30,6 +30,7 @@ class DiskTier final : public Tier {
                        std::vector<bool>& found);
   absl::Status TryWrite(std::span<const Record> records, WriteMode mode, absl::Time deadline,
                         Tally& tally);
+  void ForgetDamaged(const Listing& listing);
   // Books how a call ended.
   void Note(const absl::Status& status, Backoff& backoff);
   // Forgets all records if files have gone.
