@@ -33,8 +33,9 @@ inline constexpr uint64_t kObjectBytes = kGiB;
 
 inline constexpr size_t kKeys = 65536;
 inline constexpr uint64_t kTransferTokens = 2 * kMiB;
-inline constexpr uint64_t kTransferAddresses = 16 * kMiB;          // See Operation::CountAddresses.
-inline constexpr uint32_t kPendingTransfers = 256;                 // For each attachment.
+inline constexpr uint64_t kTransferAddresses = 16 * kMiB;  // See Operation::CountAddresses.
+// These three hold for loads and for stores apart, so that stores never keep a load out.
+inline constexpr uint32_t kPendingTransfers = 2048;                // For each attachment.
 inline constexpr uint64_t kPendingAddresses = kTransferAddresses;  // In all of those.
 inline constexpr uint64_t kAllPendingAddresses = 64 * kMiB;        // Of all attachments.
 inline constexpr uint32_t kDefaultTimeoutMs = 30'000;

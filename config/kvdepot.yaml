@@ -8,7 +8,9 @@
 # socket: /tmp/kvdepot-1000/kvdepot.sock
 
 host_pool:
-  # The cache's capacity. All of it becomes resident, and is pinned once a GPU is in use.
+  # The cache's capacity. All of it becomes resident, and is pinned once a GPU is in use. It may be a
+  # share, such as 40%, of the machine's memory or of the cgroup's limit, whichever is less. Give a
+  # real engine several times the KV that its GPUs hold.
   size: 4GiB
   # How much is touched and pinned at a time. Pinning holds up other users of the GPU driver.
   segment_size: 256MiB

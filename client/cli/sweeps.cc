@@ -2,6 +2,8 @@
 
 #include <absl/strings/ascii.h>
 
+#include <filesystem>
+
 #include "client/cli/commands.h"
 #include "client/cli/lists.h"
 #include "client/cli/output.h"
@@ -44,11 +46,15 @@ absl::StatusOr<v1::ListNamespacesResponse> Find(const SweepArguments& arguments,
   constexpr size_t kShortestId = 4;
   KVD_ASSIGN_OR_RETURN(const auto list, admin.Call(&Admin::Stub::ListNamespaces));
   const std::string name = arguments.name_space.value_or("");
+  // The vLLM connector names a folder of weights by its resolved path.
+  std::error_code not_a_folder;
+  const std::string folder = std::filesystem::canonical(name, not_a_folder).string();
   v1::ListNamespacesResponse by_model;
   v1::ListNamespacesResponse by_id;
   for (const v1::NamespaceStatus& status : list.namespaces()) {
     if (arguments.tenant && status.tenant() != arguments.tenant) continue;
-    if (!arguments.name_space || status.namespace_().model() == name) {
+    const std::string& model = status.namespace_().model();
+    if (!arguments.name_space || model == name || (!not_a_folder && model == folder)) {
       *by_model.add_namespaces() = status;
     } else if (name.size() >= kShortestId && status.id().starts_with(name)) {
       *by_id.add_namespaces() = status;

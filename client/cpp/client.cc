@@ -24,13 +24,25 @@ absl::Status CheckTimeout(const char* field, std::chrono::milliseconds timeout) 
   return InvalidArgument("{} must be from 1 to {} ms", field, limits::kTimeoutMs);
 }
 
+absl::Status CheckKeysOf(const StoreRequest& request) {
+  if (request.keys_from > 0 && request.keys_from >= request.first_chunk) {
+    return InvalidArgument("keys_from is {}, and first_chunk {}; give the key before the first too",
+                           request.keys_from, request.first_chunk);
+  }
+  if (request.first_chunk <= request.keys_from + request.keys.size()) return absl::OkStatus();
+  return InvalidArgument("first_chunk is {}, past the {} keys; give them from the prompt's start",
+                         request.first_chunk, request.keys_from + request.keys.size());
+}
+
 Hit HitOf(const absl::StatusOr<v1::LookupResponse>& response) {
   if (!response.ok()) return {.status = response.status()};
   if (!response->absent_ranks().empty()) {
     return {.status = absl::UnavailableError(
                 fmt::format("rank {} of the instance is not attached", response->absent_ranks(0)))};
   }
-  return {.chunks = response->hit_chunks(), .lease = response->lease()};
+  return {.chunks = response->hit_chunks(),
+          .lease = response->lease(),
+          .shared_chunks = response->shared_chunks()};
 }
 
 Outcome OutcomeOf(const v1::LoadResponse& response) {
@@ -87,11 +99,13 @@ class Client::Impl {
   const client::Connection& connection() const { return connection_; }
   uint32_t chunk_tokens() const { return registration_.chunk_tokens(); }
 
-  absl::Status Lookup(std::span<const Key> keys, const std::shared_ptr<std::promise<Hit>>& hit) {
+  absl::Status Lookup(std::span<const Key> keys, bool second_try,
+                      const std::shared_ptr<std::promise<Hit>>& hit) {
     KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Link> link, ResponsiveLink());
     v1::LookupRequest request;
     request.set_attachment(link->attachment);
     request.set_keys(std::string(BytesOf(keys)));
+    request.set_second_try(second_try);
     calls_.Start(*link->stub, &Stub::AsyncLookup, request, lookup_timeout_,
                  [&calls = calls_, link, hit](const absl::StatusOr<v1::LookupResponse>& response) {
                    if (absl::IsDeadlineExceeded(response.status())) MarkStalled(calls, link);
@@ -202,10 +216,19 @@ absl::Status Client::WaitUntilAttached(std::chrono::milliseconds timeout) const 
 
 uint32_t Client::chunk_tokens() const { return impl_->chunk_tokens(); }
 
+std::optional<DaemonInfo> Client::daemon_info() const {
+  const absl::StatusOr<std::shared_ptr<Link>> link = impl_->connection().link();
+  return link.ok() ? (*link)->info : std::nullopt;
+}
+
 std::future<Hit> Client::Lookup(std::span<const Key> keys) {
+  return Lookup(keys, /*second_try=*/false);
+}
+
+std::future<Hit> Client::Lookup(std::span<const Key> keys, bool second_try) {
   const auto hit = std::make_shared<std::promise<Hit>>();
   std::future<Hit> future = hit->get_future();
-  if (const absl::Status status = impl_->Lookup(keys, hit); !status.ok()) {
+  if (const absl::Status status = impl_->Lookup(keys, second_try, hit); !status.ok()) {
     hit->set_value({.status = status});
   }
   return future;
@@ -237,25 +260,21 @@ Operation Client::Load(const LoadRequest& request) {
 
 Operation Client::Store(const StoreRequest& request) {
   const auto state = std::make_shared<OperationState>(0);
-  if (request.first_chunk > request.keys.size()) {
-    state->Fail(
-        InvalidArgument("first_chunk is {}, past the {} keys; give them from the prompt's start",
-                        request.first_chunk, request.keys.size()));
+  if (const absl::Status status = CheckKeysOf(request); !status.ok()) {
+    state->Fail(status);
     return Operation(state);
   }
-  if (request.first_chunk == request.keys.size()) {
+  const size_t first = request.first_chunk - request.keys_from;
+  if (first == request.keys.size()) {
     state->Complete({});
     return Operation(state);
   }
   v1::StoreRequest message;
   message.set_first_chunk(request.first_chunk);
-  if (request.first_chunk > 0) {
-    message.set_parent_key(std::string(BytesOf(request.keys[request.first_chunk - 1])));
-  }
+  if (first > 0) message.set_parent_key(std::string(BytesOf(request.keys[first - 1])));
   message.set_ends_request(request.ends_request);
-  const absl::Status status =
-      impl_->Send(request, request.keys.subspan(request.first_chunk), std::move(message),
-                  &Stub::AsyncStore, state, request.depends_on);
+  const absl::Status status = impl_->Send(request, request.keys.subspan(first), std::move(message),
+                                          &Stub::AsyncStore, state, request.depends_on);
   if (!status.ok()) state->Fail(status);
   return Operation(state);
 }

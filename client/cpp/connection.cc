@@ -20,6 +20,13 @@ bool Await(const std::function<void(void* tag)>& start) {
   return done->get_future().get();
 }
 
+DaemonInfo InfoOf(const v1::DaemonInfo& message) {
+  return {.host_pool_bytes = message.host_pool_bytes(),
+          .gpu_bytes = message.gpu_bytes(),
+          .codec = message.codec(),
+          .has_lower_tiers = message.has_lower_tiers()};
+}
+
 }  // namespace
 
 Connection::Connection(std::string socket, const Registration& registration, Calls& calls)
@@ -79,9 +86,8 @@ void Connection::Run() {
     mutex_.Lock();
     stream_ = nullptr;
     link_ = ending;
-    // Asking again would not make a description valid.
-    mutex_.AwaitWithTimeout(absl::Condition(&stopping_),
-                            IsInvalid() ? absl::InfiniteDuration() : pause);
+    // No refusal is final: an import that failed may succeed later, or in the next daemon.
+    mutex_.AwaitWithTimeout(absl::Condition(&stopping_), IsInvalid() ? kLongestPause : pause);
     pause = std::min(2 * pause, kLongestPause);
   }
 }
@@ -105,6 +111,7 @@ absl::Status Connection::Attach(grpc::ClientContext& context, absl::Duration& pa
     if (Await([&](void* tag) { stream->StartCall(tag); }) &&
         Await([&](void* tag) { stream->Read(&response, tag); })) {
       link->attachment = response.attachment();
+      if (response.has_daemon()) link->info = InfoOf(response.daemon());
       pause = kFirstPause;
       const absl::MutexLock lock(&mutex_);
       link_ = link;

@@ -16,6 +16,7 @@ struct Link {
   std::unique_ptr<v1::Cache::Stub> stub;
   std::string attachment;
   std::shared_ptr<const DaemonProcess> daemon;
+  std::optional<DaemonInfo> info;
   std::optional<SharedMemory> mailbox;  // A scheduler has none.
   std::atomic<bool> stalled = false;    // The daemon has missed a deadline, and not answered since.
 };

@@ -8,13 +8,14 @@
 
 #include "client/cpp/gpu_export.h"
 #include "common/control_entry.h"
+#include "common/limits.h"
 
 namespace kvdepot::client {
 
 // Hands out the control entries of one client, across all its attachments. Thread-safe.
 class ControlBlock {
  public:
-  static constexpr uint32_t kEntries = 1024;
+  static constexpr uint32_t kEntries = 4 * limits::kPendingTransfers;
   static constexpr size_t kBytes = kEntries * sizeof(ControlEntry);
 
   // One transfer's use of an entry.

@@ -59,6 +59,7 @@ absl::StatusOr<Registration> Registration::Create(const ClientOptions& options) 
   request.set_token(options.token);
   request.set_instance(options.instance);
   request.set_rank(options.rank);
+  request.set_reserve_gpu(options.reserve_gpu);
   request.set_chunk_tokens(options.chunk_tokens);
   if (options.layout) {
     if (options.chunk_tokens == 0) request.set_chunk_tokens(DefaultChunkTokens(*options.layout));

@@ -42,6 +42,12 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
     if (reaches[space]) return shelves[space]->Find(keys[chunk]) != nullptr;
     return found[space].emplace_back(shelves[space]->FindInOrder(keys, chunk)) != nullptr;
   });
+  hit.shared_chunks = hit.chunks;
+  for (size_t space = 0; space < shelves.size(); ++space) {
+    if (reaches[space]) continue;
+    // Each was asked only as far as those before it reach, so the last has the least.
+    hit.shared_chunks = std::ranges::find(found[space], nullptr) - found[space].begin();
+  }
   Tick();
   std::vector<Kind> kinds;
   if (!shelves.empty()) kinds = policy_->OnLookup(ranks[0][0].scope(), keys, hit.chunks);

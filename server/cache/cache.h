@@ -55,7 +55,8 @@ class Cache {
  public:
   struct Hit {
     uint32_t chunks = 0;
-    std::vector<Pins> ranks;  // What each rank needs, and no more.
+    uint32_t shared_chunks = 0;  // What would hit if no window or state were missing.
+    std::vector<Pins> ranks;     // What each rank needs, and no more.
   };
   struct Usage {
     uint64_t objects = 0;
@@ -97,6 +98,12 @@ class Cache {
 
   // It lives as long as this cache.
   GpuCache& AddGpuCache(memory::Extent memory);
+
+  // The share of the pool that is in use.
+  double fullness() const {
+    return static_cast<double>(allocator_.used_bytes()) /
+           static_cast<double>(std::max<uint64_t>(allocator_.capacity(), 1));
+  }
 
   EventFeed& events() { return events_; }
   // Each object that is stored or hit, unless it is spare, at most once a minute.

@@ -29,6 +29,7 @@ struct Space {
   Key name_space{};
   uint32_t shard = 0;
   uint32_t group = 0;
+  bool replicated = false;  // Several ranks of one instance may hold these bytes.
 
   uint64_t StoredBytes(bool coded) const { return coded ? coded_bytes : object_bytes; }
   // Within which equal keys are one chunk to the eviction policy.
@@ -148,6 +149,9 @@ struct Shelf {
   const Space space;
   Tenant& tenant;
   absl::flat_hash_set<std::unique_ptr<Object>, ByKey, ByKey> objects;
+  // Of a replicated space: the instance and key of each object that a writer has undertaken to
+  // copy.
+  absl::flat_hash_set<std::pair<uint64_t, Key>> claims;
   uint64_t bytes = 0;  // As stored.
   uint64_t held_bytes = 0;
   size_t users = 0;     // Writers and sweeps, which keep it even while it is empty.

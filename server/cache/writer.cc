@@ -13,6 +13,30 @@ Writer::Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int nod
   }
 }
 
+Writer::~Writer() {
+  if (!chain_.instance || claimed_.empty()) return;
+  const absl::MutexLock lock(&cache_.mutex_);
+  for (const auto& [space, chunk] : claimed_) {
+    shelves_[space].claims.erase({*chain_.instance, chain_.keys[chunk]});
+  }
+}
+
+void Writer::Claim(Predicate has) {
+  if (!chain_.instance) return;
+  for (uint32_t space = 0; space < shelves_.size(); ++space) {
+    Shelf& shelf = shelves_[space];
+    if (!shelf.space.replicated) continue;
+    for (uint32_t chunk = 0; chunk < chain_.keys.size(); ++chunk) {
+      if (!has(space, chunk)) continue;
+      if (shelf.claims.emplace(*chain_.instance, chain_.keys[chunk]).second) {
+        claimed_.emplace_back(space, chunk);
+      } else {
+        left_to_others_.emplace(space, chunk);
+      }
+    }
+  }
+}
+
 void Writer::Begin() {
   now_ = cache_.Tick();
   kinds_ = cache_.policy_->OnStore(shelves_[0].space.scope(),
@@ -55,7 +79,10 @@ void Writer::KeepEarlierChunks(const Shelf& shelf, uint32_t point) {
 std::vector<Writer::Reservation> Writer::Reserve(uint64_t max_bytes, Predicate has,
                                                  Predicate coded) {
   const absl::MutexLock lock(&cache_.mutex_);
-  if (next_chunk_ == 0) Begin();
+  if (next_chunk_ == 0) {
+    Begin();
+    Claim(has);
+  }
   std::vector<Need> needs;
   uint64_t bytes = 0;
   for (; !done() && (bytes == 0 || bytes + chunk_bytes_ <= max_bytes); ++next_chunk_) {
@@ -101,6 +128,8 @@ bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Predicate has) {
   if (UseIfPresent(shelf, chunk)) return false;
   if (!has(space, chunk)) {
     ++tally_.skipped;
+  } else if (left_to_others_.contains({space, chunk})) {
+    ++tally_.present;
   } else if (tally_.shed > 0 || shelf.purged) {  // What follows a dropped chunk could never be hit.
     ++tally_.shed;
   } else {

@@ -13,6 +13,7 @@ struct Chain {
   uint32_t position = 0;  // Of the first key in the prompt.
   Key parent{};           // The key before it, unless the position is 0.
   bool ends_request = false;
+  std::optional<uint64_t> instance;  // The engine that computed it; none for a lower tier's.
 };
 
 // What became of a store's objects.
@@ -28,8 +29,10 @@ struct StoreTally {
 //
 // A reservation holds memory but not the key, so a stalled writer keeps nobody from reading or
 // writing; the first to publish a key wins. The writer pins its own prefix, and so sheds its tail
-// rather than evict its head. After a purge of its spaces it sheds all that is left. Not
-// thread-safe.
+// rather than evict its head. After a purge of its spaces it sheds all that is left.
+//
+// The ranks of one instance store a replicated space's chunks at the same moment. The first to
+// begin claims them, and the others leave them to it, so one copy crosses PCIe. Not thread-safe.
 class Writer {
  public:
   // What an object's memory is for.
@@ -50,6 +53,7 @@ class Writer {
   // The cache must outlive the writer. The spaces are of one tenant. Memory on NUMA node `node` is
   // preferred.
   Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int node);
+  ~Writer();
 
   // Shortens the chain. Only before the first Reserve.
   void EndAt(uint32_t chunks) { chain_.keys.resize(chunks); }
@@ -73,6 +77,7 @@ class Writer {
 
  private:
   void Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  void Claim(Predicate has) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   std::vector<Reservation> Allocate(std::span<const Need> needs)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   // If it does not, counts why.
@@ -97,6 +102,9 @@ class Writer {
   std::vector<Kind> kinds_;              // For each chunk.
   std::vector<uint32_t> resume_points_;  // In chunks from the start of the chain.
   uint32_t next_chunk_ = 0;
+  // By space and chunk: the objects that this writer has claimed, and that others had.
+  std::vector<std::pair<uint32_t, uint32_t>> claimed_;
+  absl::flat_hash_set<std::pair<uint32_t, uint32_t>> left_to_others_;
 
   Pins pins_;
   StoreTally tally_;

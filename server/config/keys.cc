@@ -1,5 +1,7 @@
 #include "server/config/keys.h"
 
+#include <absl/strings/numbers.h>
+
 namespace kvdepot::config {
 namespace {
 
@@ -15,6 +17,20 @@ absl::StatusOr<uint64_t> ReadSegmentSize(const Value& value) {
   constexpr uint64_t kHugePage = 2 * kMiB;
   KVD_ASSIGN_OR_RETURN(const uint64_t bytes, ReadSize(value, kHugePage));
   return bytes - bytes % kHugePage;
+}
+
+// A size, or a share of the memory that the daemon may use.
+absl::StatusOr<uint64_t> ReadPoolSize(const Value& value) {
+  std::string_view text = value.text();
+  if (!text.ends_with('%')) return ReadSize(value, kMiB);
+  text.remove_suffix(1);
+  double percent = 0;
+  if (!absl::SimpleAtod(std::string(text), &percent) || !(percent > 0 && percent < 100)) {
+    return InvalidArgument("{} is not a share above 0% and below 100%; write it like 40% or 12.5%",
+                           Quote(value.text()));
+  }
+  const auto bytes = static_cast<double>(memory::FindHostLimit().bytes) * percent / 100;
+  return std::max<uint64_t>(static_cast<uint64_t>(bytes) / kMiB, 1) * kMiB;
 }
 
 absl::StatusOr<std::string> ReadText(const Value& value) { return value.text(); }
@@ -48,7 +64,8 @@ std::vector<Setting> KeysOf(Settings& settings) {
   return WithSecretFiles({
       Plain({"socket", "Where workers find the daemon"}, settings.socket, ReadSocket,
             std::identity()),
-      Size({"host_pool.size", "The cache's capacity"}, depot.host_pool_bytes, kMiB),
+      Plain({"host_pool.size", "The cache's capacity: a size, or a share of memory such as 40%"},
+            depot.host_pool_bytes, ReadPoolSize, ShowSize),
       Plain({"host_pool.segment_size", "How much is touched and pinned at a time"},
             depot.host_segment_bytes, ReadSegmentSize, ShowSize),
       Count({"host_pool.max_objects", "Bounds the index; one for each 16 KiB of the pool if unset"},
@@ -65,8 +82,9 @@ std::vector<Setting> KeysOf(Settings& settings) {
                absl::Hours(1)),
       Choice({"transfer.path", "How pages cross the link: auto, direct or staged"},
              depot.transfer.path, {"auto", "direct", "staged"}),
-      Choice({"transfer.codec", "How bfloat16 is stored: none, or lossless to compress it"},
-             depot.transfer.codec, {"none", "lossless"}),
+      Choice({"transfer.codec",
+              "Whether bfloat16 is compressed: none, lossless, or auto for when it pays"},
+             depot.transfer.codec, transfer::CodecNames()),
       Count({"transfer.cpu_threads", "Threads that copy for workers without a GPU"},
             depot.transfer.cpu_threads, 1, 256),
       Plain({"disk.path", "A folder for the disk tier"}, depot.disk.path,

@@ -11,6 +11,7 @@
 #include "kvdepot/layout.h"
 #include "server/cache/lease_table.h"
 #include "server/depot/account.h"
+#include "server/depot/counters.h"
 #include "server/layout/grouping.h"
 #include "server/memory/region.h"
 #include "server/transfer/device.h"
@@ -53,8 +54,7 @@ struct Attachment {
   std::vector<cache::Space> spaces;  // One for each group.
 
   std::atomic<bool> detached = false;
-  std::atomic<uint32_t> pending_transfers = 0;
-  std::atomic<uint64_t> pending_addresses = 0;
+  PendingTransfers pending;
   std::atomic<uint64_t> loaded_bytes = 0;
   std::atomic<uint64_t> stored_bytes = 0;
   std::function<void()> on_unmapped;  // Set by whoever detaches it.

@@ -54,11 +54,23 @@ class PendingStores {
   absl::btree_set<uint64_t> pending_ ABSL_GUARDED_BY(mutex_);
 };
 
+// The transfers that have been accepted and have not ended. Thread-safe.
+struct PendingTransfers {
+  struct Count {
+    std::atomic<uint64_t> transfers = 0;
+    std::atomic<uint64_t> addresses = 0;  // See Operation::CountAddresses.
+  };
+
+  uint64_t total() const { return loads.transfers + stores.transfers; }
+
+  Count loads;
+  Count stores;
+};
+
 // proto/kvdepot/v1/admin.proto explains each.
 struct Counters {
   std::atomic<uint64_t> mapped_bytes = 0;
-  std::atomic<uint64_t> pending_transfers = 0;
-  std::atomic<uint64_t> pending_addresses = 0;  // See Operation::CountAddresses.
+  PendingTransfers pending;
   PendingStores pending_stores;
 
   std::atomic<uint64_t> loaded_bytes = 0;

@@ -86,7 +86,19 @@ absl::StatusOr<std::shared_ptr<const Attachment>> Depot::Attach(AttachRequest re
   if (closed_) return absl::UnavailableError("the daemon is shutting down");
   KVD_RETURN_IF_ERROR(registry_.Add(attachment));
   spdlog::info("{} attached {}", Describe(*attachment), FormatBytes(bytes));
+  if (const auto warning = request.layout ? SmallPoolWarning() : std::nullopt) {
+    spdlog::warn("{}", *warning);
+  }
   return attachment;
+}
+
+std::optional<std::string> Depot::SmallPoolWarning() const {
+  const uint64_t kv_bytes = registry_.WorkerKvBytes();
+  if (options_.host_pool_bytes >= kv_bytes) return std::nullopt;
+  return fmt::format(
+      "the host pool of {} is smaller than the {} of KV that the attached workers hold, so it "
+      "keeps little that they do not; raise host_pool.size, for example to 40%",
+      FormatBytes(options_.host_pool_bytes), FormatBytes(kv_bytes));
 }
 
 absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmapped) {
@@ -101,9 +113,10 @@ absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmap
 }
 
 void Depot::Lookup(LookupRequest request, LookupCallback done) {
-  auto answer = [this, attachment = request.attachment, start = cache::Clock::now(),
+  auto answer = [this, attachment = request.attachment, second_try = request.second_try,
+                 start = cache::Clock::now(),
                  done = std::move(done)](std::span<const Key> keys, const Fetch* fetch) {
-    absl::StatusOr<LookupResult> result = LookupInHostPool(attachment, keys, fetch);
+    absl::StatusOr<LookupResult> result = LookupInHostPool(attachment, keys, second_try, fetch);
     if (result.ok()) counters_.lookups.ObserveSince(start);
     done(std::move(result));
   };
@@ -134,17 +147,18 @@ std::vector<cache::Space> Depot::SpacesToFetch(const Key& attachment) {
 }
 
 absl::StatusOr<LookupResult> Depot::LookupInHostPool(const Key& attachment,
-                                                     std::span<const Key> keys,
+                                                     std::span<const Key> keys, bool second_try,
                                                      const Fetch* fetch) {
   const absl::MutexLock lock(&mutex_);
   KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
   KVD_ASSIGN_OR_RETURN(LookupResult result, Lease(*caller, keys));
 
   const uint64_t chunk_tokens = caller->grouping.chunk_tokens;
-  lookup_tokens_ += keys.size() * chunk_tokens;
+  const uint64_t asked_tokens = second_try ? 0 : keys.size() * chunk_tokens;
+  lookup_tokens_ += asked_tokens;
   hit_tokens_ += result.hit_chunks * chunk_tokens;
   if (fetch != nullptr) fetch->CountHit(result.hit_chunks, caller->grouping.chunk_tokens);
-  caller->account->CountLookup(keys.size() * chunk_tokens, result.hit_chunks * chunk_tokens);
+  caller->account->CountLookup(asked_tokens, result.hit_chunks * chunk_tokens);
   spdlog::debug("worker {} hit {} of {} chunks", caller->holder.attachment, result.hit_chunks,
                 keys.size());
   return result;
@@ -164,6 +178,7 @@ absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<co
   if (!result.absent_ranks.empty() || draining_) return result;
 
   cache::Cache::Hit hit = cache_.Lookup(ranks, keys);
+  result.shared_chunks = hit.shared_chunks;
   if (hit.chunks == 0) return result;
   KVD_ASSIGN_OR_RETURN(result.lease,
                        leases().Grant(caller.holder, std::move(hit.ranks), cache::Clock::now()));
@@ -238,7 +253,7 @@ absl::Status Depot::Drain(const Progress& progress) {
   draining_ = true;
   const auto promises = [this] {
     const absl::MutexLock lock(&mutex_);
-    return draining_ ? leases().size() + counters_.pending_transfers : 0;
+    return draining_ ? leases().size() + counters_.pending.total() : 0;
   };
   KVD_RETURN_IF_ERROR(AwaitNone(promises, progress));
   return draining_ ? Flush(progress) : absl::AbortedError("an operator has resumed the daemon");
@@ -264,7 +279,8 @@ Depot::Report Depot::GetReport() {
           .attachments = registry_.attachments(),
           .leases = live_leases,
           .lookup_tokens = lookup_tokens_,
-          .hit_tokens = hit_tokens_};
+          .hit_tokens = hit_tokens_,
+          .small_pool_warning = SmallPoolWarning()};
 }
 
 std::vector<std::shared_ptr<const Attachment>> Depot::Attachments() {

@@ -31,6 +31,7 @@ class Depot {
     uint64_t leases = 0;
     uint64_t lookup_tokens = 0;
     uint64_t hit_tokens = 0;
+    std::optional<std::string> small_pool_warning;
   };
 
   static absl::StatusOr<std::unique_ptr<Depot>> Create(const Options& options);
@@ -79,6 +80,8 @@ class Depot {
   Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool);
 
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
+  // A pool that holds less than the engines' own caches do has little that they lack.
+  std::optional<std::string> SmallPoolWarning() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Leases expire when someone looks, which is always before their pins could matter.
   void ExpireLeases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   cache::LeaseTable& leases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -86,7 +89,7 @@ class Depot {
   std::vector<cache::Space> SpacesToFetch(const Key& attachment);
   // `fetch` is what has been done for it, if anything.
   absl::StatusOr<LookupResult> LookupInHostPool(const Key& attachment, std::span<const Key> keys,
-                                                const Fetch* fetch);
+                                                bool second_try, const Fetch* fetch);
   absl::StatusOr<LookupResult> Lease(const Attachment& caller, std::span<const Key> keys)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,

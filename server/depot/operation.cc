@@ -196,19 +196,22 @@ void Operation::MarkFailed(const absl::Status& cause) {
 }
 
 absl::Status Operation::StartCounting() {
-  const uint32_t transfers = ++attachment_->pending_transfers;
-  const uint64_t addresses = attachment_->pending_addresses += address_count_;
-  const uint64_t all_addresses = counters_.pending_addresses += address_count_;
-  ++counters_.pending_transfers;
+  PendingTransfers::Count& own = CountIn(attachment_->pending);
+  PendingTransfers::Count& all = CountIn(counters_.pending);
+  const uint64_t transfers = ++own.transfers;
+  const uint64_t addresses = own.addresses += address_count_;
+  const uint64_t all_addresses = all.addresses += address_count_;
+  ++all.transfers;
+  const char* const kind = is_load() ? "loads" : "stores";
   std::string excess;
   if (transfers > limits::kPendingTransfers) {
-    excess = fmt::format("the attachment has its limit of {} pending transfers",
-                         limits::kPendingTransfers);
+    excess = fmt::format("the attachment has its limit of {} pending {}", limits::kPendingTransfers,
+                         kind);
   } else if (addresses > limits::kPendingAddresses) {
-    excess = fmt::format("the attachment's pending transfers may name only {} pages and slots",
+    excess = fmt::format("the attachment's pending {} may name only {} pages and slots", kind,
                          limits::kPendingAddresses);
   } else if (all_addresses > limits::kAllPendingAddresses) {
-    excess = fmt::format("all workers' pending transfers may name only {} pages and slots",
+    excess = fmt::format("all workers' pending {} may name only {} pages and slots", kind,
                          limits::kAllPendingAddresses);
   } else {
     return absl::OkStatus();
@@ -218,10 +221,10 @@ absl::Status Operation::StartCounting() {
 }
 
 void Operation::StopCounting() {
-  attachment_->pending_addresses -= address_count_;
-  counters_.pending_addresses -= address_count_;
-  --attachment_->pending_transfers;
-  --counters_.pending_transfers;
+  for (PendingTransfers* const pending : {&attachment_->pending, &counters_.pending}) {
+    CountIn(*pending).addresses -= address_count_;
+    --CountIn(*pending).transfers;
+  }
 }
 
 }  // namespace kvdepot::depot

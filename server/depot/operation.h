@@ -63,6 +63,9 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   // Fails as exhausted, and counts nothing, if too much is pending.
   absl::Status StartCounting();
   void StopCounting();
+  PendingTransfers::Count& CountIn(PendingTransfers& pending) const {
+    return is_load() ? pending.loads : pending.stores;
+  }
   bool is_load() const { return direction_ == transfer::Direction::kScatter; }
 
   const transfer::Direction direction_;

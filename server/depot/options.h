@@ -24,6 +24,12 @@ struct Options {
 
   bool has_disk() const { return !disk.path.empty(); }
   bool has_cluster() const { return !cluster.addresses.empty(); }
+  // About what the daemon takes on each GPU in use. The GPU's page tables take 8 bytes for each
+  // 4 KiB that is pinned.
+  uint64_t gpu_bytes() const {
+    return memory::kContextBytes + transfer.gpu_staging_bytes + transfer.gpu_cache_bytes +
+           host_pool_bytes / 512;
+  }
   memory::HostBudget budget() const {
     constexpr uint64_t kBytesPerObject = 16 * kKiB;
     return {host_pool_bytes,

@@ -1,5 +1,7 @@
 #include "server/depot/registry.h"
 
+#include <set>
+
 #include "common/hash.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -72,7 +74,8 @@ std::vector<cache::Space> SpacesOf(const Attachment& attachment) {
                       .tenant = account.tenant,
                       .name_space = account.id,
                       .shard = shard,
-                      .group = number});
+                      .group = number,
+                      .replicated = group.replica_of.has_value()});
   }
   return spaces;
 }
@@ -128,6 +131,25 @@ std::vector<std::shared_ptr<const Attachment>> Registry::All() const {
   all.reserve(attachments_.size());
   for (const auto& [token, attachment] : attachments_) all.push_back(attachment);
   return all;
+}
+
+uint64_t Registry::WorkerKvBytes() const {
+  // A process may attach the same memory under two namespaces.
+  std::set<std::tuple<int64_t, const transfer::Device*, uint64_t>> counted;
+  uint64_t sum = 0;
+  for (const auto& [token, attachment] : attachments_) {
+    const auto is_own = [rank = attachment->holder.rank](const cache::Space& space) {
+      return space.shard == rank;
+    };
+    if (std::ranges::none_of(attachment->spaces, is_own)) continue;
+    const WorkerMemory& memory = attachment->memory;
+    const uint64_t bytes = memory.bytes() - memory.control_block.bytes;
+    const std::optional<ucred>& process = attachment->identity.process;
+    // A process that is unknown, or in another PID namespace, is like no other.
+    const int64_t owner = process && process->pid > 0 ? process->pid : -std::ssize(counted);
+    if (counted.emplace(owner, memory.device, bytes).second) sum += bytes;
+  }
+  return sum;
 }
 
 Registry::InstanceKey Registry::KeyOf(const Attachment& attachment) {

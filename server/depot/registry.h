@@ -29,6 +29,8 @@ class Registry {
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token) const;
   const Instance& InstanceOf(const Attachment& attachment) const;
   std::vector<std::shared_ptr<const Attachment>> All() const;
+  // How much KV the attached workers hold themselves. Ranks with the same bytes count once.
+  uint64_t WorkerKvBytes() const;
 
   size_t attachments() const { return attachments_.size(); }
   size_t instances() const { return instances_.size(); }

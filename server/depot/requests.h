@@ -31,10 +31,12 @@ struct LookupRequest {
   Key attachment{};
   std::vector<Key> keys;
   absl::Duration patience;  // How long the caller will wait for the answer.
+  bool second_try = false;
 };
 
 struct LookupResult {
   uint32_t hit_chunks = 0;
+  uint32_t shared_chunks = 0;
   uint64_t lease = 0;
   std::chrono::milliseconds lease_time{};
   std::vector<uint32_t> absent_ranks;

@@ -1,8 +1,23 @@
 #include "server/depot/store.h"
 
+#include <absl/time/clock.h>
+
 #include "server/depot/write_back.h"
 
 namespace kvdepot::depot {
+namespace {
+
+// Coding takes kernels, and each of those takes a time slice from a busy worker. So it is left out
+// for the small stores of decoding, and while neither room nor PCIe is short.
+bool CodingPays(uint64_t bytes, const cache::Cache& cache, transfer::Device& device) {
+  constexpr uint64_t kSmallestStore = 16 * kMiB;
+  constexpr double kFullPool = 0.5;  // What is stored from then on will be there when it is full.
+  constexpr absl::Duration kRecently = absl::Minutes(1);
+  return bytes >= kSmallestStore &&
+         (cache.fullness() >= kFullPool || absl::Now() - device.loads().LastBacklog() < kRecently);
+}
+
+}  // namespace
 
 Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, transfer::Codec codec,
              cache::Cache& cache, Counters& counters, StoreCallback done)
@@ -10,10 +25,14 @@ Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, trans
                 counters),
       done_(std::move(done)),
       encodes_(codec == transfer::Codec::kLossless) {
-  const transfer::Device* const device = this->attachment().memory.device;
+  transfer::Device* const device = this->attachment().memory.device;
   writer_.emplace(cache, this->attachment().spaces,
-                  cache::Chain{keys(), request.position, request.parent, request.ends_request},
+                  cache::Chain{keys(), request.position, request.parent, request.ends_request,
+                               this->attachment().holder.instance},
                   device != nullptr ? device->info().numa_node : memory::kAnyNode);
+  if (codec == transfer::Codec::kAuto && device != nullptr) {
+    encodes_ = CodingPays(writer_->remaining_bytes(), cache, *device);
+  }
 }
 
 void Store::Shed() {

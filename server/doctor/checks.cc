@@ -133,10 +133,4 @@ std::vector<Finding> Examine(const config::Settings& settings) {
   return findings;
 }
 
-uint64_t GpuBytesToLeave(const config::Settings& settings) {
-  // The GPU's page tables take 8 bytes for each 4 KiB that is pinned.
-  return memory::kContextBytes + settings.depot.transfer.gpu_staging_bytes +
-         settings.depot.transfer.gpu_cache_bytes + settings.depot.host_pool_bytes / 512;
-}
-
 }  // namespace kvdepot::doctor

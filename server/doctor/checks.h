@@ -20,7 +20,4 @@ struct Finding {
 
 std::vector<Finding> Examine(const config::Settings& settings);
 
-// What the daemon takes on each GPU in use.
-uint64_t GpuBytesToLeave(const config::Settings& settings);
-
 }  // namespace kvdepot::doctor

@@ -11,7 +11,7 @@
 namespace kvdepot::memory {
 
 // A CUDA context's GPU memory. About; it depends on the GPU and the driver.
-inline constexpr uint64_t kContextBytes = 600 * kMiB;
+inline constexpr uint64_t kContextBytes = 300 * kMiB;
 
 struct HostBudget {
   static constexpr uint64_t kIndexBytesPerObject = 256;  // With the eviction policy's history.

@@ -96,6 +96,9 @@ absl::StatusOr<GpuPool> OpenGpuPool(const Gpu& gpu, uint64_t bytes) {
   if (absl::IsResourceExhausted(context)) return TooFull(gpu, kContextBytes + kSmallestPool);
   KVD_RETURN_IF_ERROR(
       Within("cannot use " + gpu.uuid + " (its compute mode must be Default)", context));
+  // By default CUDA sets aside 1 KiB of stack for every thread that the GPU can run, which is over
+  // 250 MiB. It makes more room by itself for a kernel that needs some.
+  KVD_CUDA(cudaDeviceSetLimit(cudaLimitStackSize, 0));
 
   for (; bytes >= kSmallestPool; bytes /= 2) {
     absl::StatusOr<cuda::DeviceMemory> memory = cuda::Allocate(bytes);

@@ -61,7 +61,7 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
                                std::make_shared<EarlyStarter>(service.depot, std::move(mailbox)));
   }
   attachment_ = attachment;
-  return ToMessage(*attachment, service.boot_id);
+  return ToMessage(*attachment, service.settings.depot, service.boot_id);
 }
 
 void AttachCall::OnDone() {

@@ -5,6 +5,7 @@
 #include "common/mailbox.h"
 #include "common/status.h"
 #include "common/tensor_extent.h"
+#include "common/text.h"
 
 namespace kvdepot::service {
 namespace {
@@ -154,6 +155,12 @@ absl::StatusOr<depot::AttachRequest> Import(const v1::AttachRequest& message,
                                             std::span<const UniqueFd> descriptors,
                                             depot::Devices& devices) {
   depot::AttachRequest request{.rank = message.rank(), .chunk_tokens = message.chunk_tokens()};
+  if (const std::string& gpu = message.reserve_gpu(); !gpu.empty()) {
+    if (!gpu.starts_with("GPU-")) {
+      return InvalidArgument("reserve_gpu is {}; give a UUID from `nvidia-smi -L`", Quote(gpu));
+    }
+    KVD_RETURN_IF_ERROR(Within("reserve_gpu", devices.Reserve({&gpu, 1})));
+  }
   KVD_ASSIGN_OR_RETURN(request.memory, ImportMemory(message, descriptors, devices));
   if (message.has_layout()) {
     KVD_ASSIGN_OR_RETURN(request.layout, LayoutOf(message.layout(), request.memory.regions));
@@ -173,8 +180,14 @@ absl::StatusOr<memory::Region> ImportMailbox(const v1::AttachRequest& message,
   return *std::move(region);
 }
 
-v1::AttachResponse ToMessage(const depot::Attachment& attachment, const std::string& boot_id) {
+v1::AttachResponse ToMessage(const depot::Attachment& attachment, const depot::Options& options,
+                             const std::string& boot_id) {
   v1::AttachResponse message;
+  v1::DaemonInfo& daemon = *message.mutable_daemon();
+  daemon.set_host_pool_bytes(options.host_pool_bytes);
+  daemon.set_gpu_bytes(options.gpu_bytes());
+  daemon.set_codec(transfer::CodecNames().at(static_cast<size_t>(options.transfer.codec)));
+  daemon.set_has_lower_tiers(options.has_disk() || options.has_cluster());
   message.set_attachment(std::string(BytesOf(attachment.token)));
   message.set_boot_id(boot_id);
   message.set_chunk_tokens(attachment.grouping.chunk_tokens);

@@ -7,6 +7,7 @@
 #include "common/unique_fd.h"
 #include "kvdepot/v1/cache.pb.h"
 #include "server/depot/devices.h"
+#include "server/depot/options.h"
 #include "server/depot/requests.h"
 
 namespace kvdepot::service {
@@ -24,6 +25,7 @@ absl::StatusOr<depot::AttachRequest> Import(const v1::AttachRequest& message,
 absl::StatusOr<memory::Region> ImportMailbox(const v1::AttachRequest& message,
                                              std::span<const UniqueFd> descriptors);
 
-v1::AttachResponse ToMessage(const depot::Attachment& attachment, const std::string& boot_id);
+v1::AttachResponse ToMessage(const depot::Attachment& attachment, const depot::Options& options,
+                             const std::string& boot_id);
 
 }  // namespace kvdepot::service

@@ -44,8 +44,8 @@ absl::Status CacheService::Detach(const std::shared_ptr<DetachCall>& call) {
 }
 
 absl::Status CacheService::Lookup(const std::shared_ptr<LookupCall>& call) {
-  depot::LookupRequest request{.patience =
-                                   absl::FromChrono(call->context.deadline()) - absl::Now()};
+  depot::LookupRequest request{.patience = absl::FromChrono(call->context.deadline()) - absl::Now(),
+                               .second_try = call->request.second_try()};
   KVD_ASSIGN_OR_RETURN(request.attachment, ParseKey(call->request.attachment(), "attachment"));
   KVD_ASSIGN_OR_RETURN(request.keys, ParseKeys(call->request.keys(), "keys"));
   depot_.Lookup(std::move(request), [call](const absl::StatusOr<depot::LookupResult>& result) {

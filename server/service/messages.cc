@@ -104,6 +104,7 @@ absl::StatusOr<depot::StoreRequest> Parse(const v1::StoreRequest& message, Cance
 v1::LookupResponse ToMessage(const depot::LookupResult& result) {
   v1::LookupResponse message;
   message.set_hit_chunks(result.hit_chunks);
+  message.set_shared_chunks(result.shared_chunks);
   message.set_lease(result.lease);
   message.set_lease_ms(static_cast<uint32_t>(result.lease_time.count()));
   message.mutable_absent_ranks()->Add(result.absent_ranks.begin(), result.absent_ranks.end());

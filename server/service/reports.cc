@@ -68,7 +68,7 @@ void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
   holdings.set_objects(report.cache.objects);
   holdings.set_in_use_objects(report.cache.pinned_objects);
   holdings.set_leases(report.leases);
-  holdings.set_pending_transfers(live.pending_transfers);
+  holdings.set_pending_transfers(live.pending.total());
 
   v1::Counters& counters = *status.mutable_counters();
   counters.set_lookup_tokens(report.lookup_tokens);
@@ -101,6 +101,7 @@ v1::GetStatusResponse ReportStatus(const Daemon& daemon) {
   for (const auto& [name, usage] : report.cache.tenants) {
     *status.add_tenants() = ReportTenant(name, usage);
   }
+  if (report.small_pool_warning) status.add_warnings(*report.small_pool_warning);
   for (const depot::Ledger::Entry& entry : daemon.depot.ledger().List()) {
     if (entry.unrewarded) status.add_warnings(WarningOf(*entry.account));
   }
@@ -131,7 +132,7 @@ v1::ListWorkersResponse ReportWorkers(depot::Depot& depot) {
     if (identity.process && identity.process->pid > 0) worker.set_pid(identity.process->pid);
     worker.set_attached_seconds(SecondsSince(attachment->since));
     worker.set_mapped_bytes(attachment->memory.bytes());
-    worker.set_pending_transfers(attachment->pending_transfers);
+    worker.set_pending_transfers(attachment->pending.total());
     worker.set_loaded_bytes(attachment->loaded_bytes);
     worker.set_stored_bytes(attachment->stored_bytes);
   }
@@ -185,7 +186,7 @@ v1::DiagnoseResponse ReportDiagnosis(const config::Settings& settings) {
     finding.set_detail(found.detail);
     finding.set_fix(found.fix);
   }
-  diagnosis.set_gpu_bytes_to_leave(doctor::GpuBytesToLeave(settings));
+  diagnosis.set_gpu_bytes_to_leave(settings.depot.gpu_bytes());
   return diagnosis;
 }
 

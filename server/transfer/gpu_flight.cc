@@ -114,9 +114,10 @@ absl::Status GpuFlight::StageSlice(const Part& part, const Slice& slice, uint8_t
        std::span(part.objects).subspan(slice.first_object, slice.objects)) {
     table_.push_back(object.gpu_copy - part.objects.front().gpu_copy);
   }
-  KVD_CUDA(cudaMemcpyAsync(table, table_.data(), table_bytes, cudaMemcpyHostToDevice, kernels_));
-
+  // So small a copy needs a time slice on the GPU, as a kernel does. After the wait, they share
+  // one.
   if (crosses_first) KVD_CUDA(cudaStreamWaitEvent(kernels_, link_done_.get()));
+  KVD_CUDA(cudaMemcpyAsync(table, table_.data(), table_bytes, cudaMemcpyHostToDevice, kernels_));
   KVD_RETURN_IF_ERROR(Launch(part, slice, reinterpret_cast<int64_t*>(table), staged, overflowed));
   KVD_CUDA(cudaEventRecord(kernels_done_.get(), kernels_));
   if (direction_ == Direction::kScatter || part.route == Route::kGpuCache) return absl::OkStatus();

@@ -6,8 +6,11 @@
 namespace kvdepot::transfer {
 namespace {
 
-// A gap costs about 20 us, and a decoding step may wait for one twice.
-constexpr uint64_t kBytesBetweenGaps = 16 * kMiB;
+// A gap costs about 30 us, and a decoding step may wait for one twice. Requests are waiting for a
+// load, so that leaves fewer.
+uint64_t BytesBetweenGaps(Direction direction) {
+  return direction == Direction::kScatter ? 128 * kMiB : 16 * kMiB;
+}
 // The driver hands a smaller copy to the GPU as it does a kernel, to wait for our turn there.
 constexpr size_t kTokenBytes = 128 * kKiB;
 
@@ -139,7 +142,7 @@ absl::Status Link::CopyObject(std::byte* gpu, const memory::Allocation& host, ui
 
 absl::Status Link::Add(CopyBatch& batch, std::byte* gpu, memory::Extent host) {
   while (!host.empty()) {
-    const size_t bytes = paced_ ? std::min(host.size(), kBytesBetweenGaps) : host.size();
+    const size_t bytes = paced_ ? std::min(host.size(), BytesBetweenGaps(direction_)) : host.size();
     batch.Add(gpu, host.first(bytes));
     if (batch.size() == kLargestBatch) KVD_RETURN_IF_ERROR(Flush());
     KVD_RETURN_IF_ERROR(Count(bytes));
@@ -151,7 +154,7 @@ absl::Status Link::Add(CopyBatch& batch, std::byte* gpu, memory::Extent host) {
 
 absl::Status Link::Count(uint64_t bytes) {
   since_gap_ += bytes;
-  return paced_ && since_gap_ >= kBytesBetweenGaps ? LeaveGap() : absl::OkStatus();
+  return paced_ && since_gap_ >= BytesBetweenGaps(direction_) ? LeaveGap() : absl::OkStatus();
 }
 
 absl::Status Link::LeaveGap() {

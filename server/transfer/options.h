@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <thread>
+#include <vector>
 
 #include "common/limits.h"
 
@@ -16,7 +18,12 @@ enum class Path {
 };
 
 // How stores keep bfloat16. Loads take either form.
-enum class Codec { kNone, kLossless };
+enum class Codec {
+  kNone,
+  kLossless,
+  kAuto,  // Lossless for large stores, while the pool or PCIe is the limit.
+};
+inline std::vector<std::string> CodecNames() { return {"none", "lossless", "auto"}; }
 
 struct Options {
   Path path = Path::kAuto;

@@ -38,6 +38,7 @@ void Queue::Submit(std::shared_ptr<Job> job) {
     const absl::MutexLock lock(&mutex_);
     if (driver_ != Driver::kNobody) {
       inbox_.push_back(std::move(job));
+      last_backlog_ = absl::Now();
       return;
     }
     driver_ = Driver::kSubmitter;
@@ -48,6 +49,11 @@ void Queue::Submit(std::shared_ptr<Job> job) {
     EndOldestPiece();
   const absl::MutexLock lock(&mutex_);
   driver_ = rota_.empty() && inbox_.empty() ? Driver::kNobody : Driver::kThread;
+}
+
+absl::Time Queue::LastBacklog() const {
+  const absl::MutexLock lock(&mutex_);
+  return last_backlog_;
 }
 
 bool Queue::IsWanted() const {

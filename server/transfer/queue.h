@@ -25,6 +25,9 @@ class Queue {
   // lock that a job takes.
   void Submit(std::shared_ptr<Job> job);
 
+  // When a job last came while another was being copied.
+  absl::Time LastBacklog() const;
+
  private:
   enum class Driver { kNobody, kSubmitter, kThread };
   struct Flight {
@@ -43,7 +46,8 @@ class Queue {
 
   const Queue* const senior_;
 
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
+  absl::Time last_backlog_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::deque<std::shared_ptr<Job>> inbox_ ABSL_GUARDED_BY(mutex_);
   std::atomic<Driver> driver_ = Driver::kNobody;  // Written under the mutex.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

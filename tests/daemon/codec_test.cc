@@ -36,6 +36,35 @@ TEST_P(TiersCodec, APoolHoldsAQuarterMoreAndTheHostReadsWhatTheGpuWrote) {
   EXPECT_EQ(worker.Restore(PromptKeys(2, 8)), 8);
 }
 
+TEST_P(TiersCodec, AutoCodesOnlyLargeStoresAndOnlyOnceThePoolIsHalfFull) {
+  StartDaemon("96MiB", "transfer.codec: auto");
+  Worker worker = WorkerWith(PlausibleKv(3 * kLargeModel.block_bytes(), 1), kLargeModel);
+  worker.Store(PromptKeys(1, 50));
+  worker.Store(PromptKeys(2, 4));
+  EXPECT_EQ(UsedBytes(), 54 * kMiB);
+  worker.Store(PromptKeys(3, 20));
+  EXPECT_LT(UsedBytes(), 70 * kMiB);
+  EXPECT_EQ(worker.Restore(PromptKeys(1, 50)), 50);
+  EXPECT_EQ(worker.Restore(PromptKeys(3, 20)), 20);
+}
+
+TEST_P(TiersCodec, AutoCodesOnceLoadsHaveHadToQueue) {
+  StartDaemon("256MiB", "transfer.codec: auto");
+  Worker worker = WorkerWith(PlausibleKv(3 * kLargeModel.block_bytes(), 1), kLargeModel);
+  const std::vector<Key> keys = PromptKeys(1, 60);
+  worker.Store(keys);
+  const Ids blocks = Range(0, 60);
+  std::vector<Operation> loads;
+  loads.reserve(8);
+  FreezeDaemon();  // So that they arrive together.
+  while (loads.size() < 8)
+    loads.push_back(worker.client().Load({.keys = keys, .addresses = {Blocks{blocks}}}));
+  ThawDaemon();
+  for (const Operation& load : loads) EXPECT_OK(load.Wait().status);
+  worker.Store(PromptKeys(2, 20));
+  EXPECT_LT(UsedBytes(), 76 * kMiB);
+}
+
 TEST_P(TiersCodec, EveryBitPatternSurvivesCoded) {
   StartDaemon("64MiB", kLossless);
   // One block. Each pattern is once among its like, and once beside an infinity.

@@ -309,6 +309,18 @@ TEST_P(CliCommands, StatusTellsSoonerOnceANamespaceHasFilledThePoolUnhit) {
   EXPECT_THAT(Cli({"status"}), Exits(0, "has stored 2 MiB and never been hit"));
 }
 
+TEST_P(CliCommands, StatusAndTheLogTellOfAPoolThatIsSmallerThanTheWorkersKv) {
+  StartDaemon("16MiB");
+  const Worker first = NewWorker(kLargeModel, 8);
+  EXPECT_EQ(Status().warnings_size(), 0);
+  Worker second = NewWorker(kLargeModel, 12);
+  const std::string warning = "the host pool of 16 MiB is smaller than the 2";
+  EXPECT_THAT(Cli({"status"}), Exits(0, warning));
+  EXPECT_THAT(daemon().process().errors(), HasSubstr(warning));
+  second.Detach();
+  EXPECT_EQ(Status().warnings_size(), 0);
+}
+
 TEST_P(CliCommands, ConfigShowGivesEffectiveValuesAndNoSecret) {
   const std::string secret = "0123456789abcdef";
   StartDaemon("16 Mi", "access.admin_token: " + secret + "\ntenants: {a: {token: " + secret + "}}");

@@ -89,7 +89,9 @@ TEST_P(LayoutHybrid, NullBlocksAreNeverPublishedAndTheHitFallsBackPastThem) {
   EXPECT_EQ(Holdings().objects(), 20 + 11 + 4);
 
   EXPECT_EQ(worker.HitChunks(keys), 15);  // Neither 20, nor 0 for the first miss.
-  EXPECT_EQ(worker.HitChunks(std::span(keys).first(14)), 0);
+  const Hit branch = worker.client().Lookup(std::span(keys).first(14)).get();
+  EXPECT_EQ(branch.chunks, 0);
+  EXPECT_EQ(branch.shared_chunks, 14);
   Tables to = worker.Consecutive(30, 15);
   KeepOnly(to[1], 12, 15);
   KeepOnly(to[2], 14, 15);

@@ -247,12 +247,41 @@ TEST_P(FaultsTransfer, PastTheLimitOfPendingTransfersStoresAreShedAndCounted) {
 
   EXPECT_EQ(Must(raw.Store(held)).shed_objects(), 3);
   EXPECT_EQ(Status().counters().shed_objects(), 3);
-  EXPECT_THAT(raw.Load(held), FailsWith(kResourceExhausted, "pending transfers"));
+  EXPECT_EQ(Must(raw.Load(raw.TransferOf(keys, Range(8, 3)))).failure().code(), grpc::NOT_FOUND);
 
   raw.Signal(held);
   uint32_t stored = 0;
   for (auto& store : stores) stored += Must(store.get()).stored_objects();
   EXPECT_EQ(stored, 3);
+}
+
+// Failure case 48.
+TEST_P(FaultsTransfer, AStoreForEachOf1024RequestsIsKeptAndALoadStillRuns) {
+  constexpr size_t kRequests = 1024;
+  StartDaemon("64MiB");
+  Worker worker = NewWorker();
+  const std::vector<Key> cached = PromptKeys(1, 3);
+  worker.Store(cached);
+  const Hit hit = worker.client().Lookup(cached).get();
+  Must(worker.kv().Poison());
+
+  FreezeDaemon();  // So that all arrive at once.
+  const Ids source = {20};
+  std::vector<Operation> stores;
+  stores.reserve(kRequests);
+  for (size_t i = 0; i < kRequests; ++i) {
+    stores.push_back(
+        worker.client().Store({.keys = PromptKeys(2 + i, 1), .addresses = {Blocks{source}}}));
+  }
+  const Ids target = Range(4, 3);
+  const Operation load =
+      worker.client().Load({.keys = cached, .addresses = {Blocks{target}}, .lease = hit.lease});
+  ThawDaemon();
+
+  EXPECT_OK(load.Wait().status);
+  EXPECT_OK(worker.Verify(cached, target));
+  for (const Operation& store : stores) ASSERT_EQ(store.Wait().stored_objects, 1);
+  EXPECT_EQ(Status().counters().shed_objects(), 0);
 }
 
 TEST_P(FaultsTransfer, AStoppingDaemonAnswersWhatIsPending) {

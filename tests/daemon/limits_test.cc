@@ -188,9 +188,8 @@ TEST_P(FaultsLimits, WhatOneWorkerHasPending) {
   for (auto& store : stores) store = InBackground([&] { return raw.Store(held); });
   ASSERT_TRUE(BecomesPending(stores.size()));
 
-  for (size_t more = 0; more < limits::kPendingTransfers; ++more)
-    ASSERT_EQ(Must(raw.Store(held)).shed_objects(), 32);
-  EXPECT_THAT(raw.Load(held), FailsWith(kResourceExhausted, "may name only 16777216 pages"));
+  for (size_t more = 0; more < 256; ++more) ASSERT_EQ(Must(raw.Store(held)).shed_objects(), 32);
+  EXPECT_OK(raw.Load(raw.TransferOf(PromptKeys(2, 32), Ids(32, -1))).status());
   EXPECT_EQ(NewWorker().Restore(PromptKeys(1, 1)), 1);
 
   raw.Signal(held);

@@ -80,7 +80,7 @@ CheckedWorker::~CheckedWorker() {
   unmapped->get_future().wait();
   const depot::Depot::Report report = depot_.GetReport();
   KVD_REQUIRE(report.attachments == 0 && report.instances == 0 && report.leases == 0);
-  KVD_REQUIRE(depot_.counters().mapped_bytes == 0 && depot_.counters().pending_transfers == 0);
+  KVD_REQUIRE(depot_.counters().mapped_bytes == 0 && depot_.counters().pending.total() == 0);
 }
 
 absl::Status CheckedWorker::Attach() {
@@ -92,7 +92,7 @@ absl::Status CheckedWorker::Attach() {
                        service::Import(request_, WorkerFiles(), depot_.devices()));
   imported.identity = std::move(identity);
   KVD_ASSIGN_OR_RETURN(attachment_, depot_.Attach(std::move(imported)));
-  response_ = service::ToMessage(*attachment_, "boot");
+  response_ = service::ToMessage(*attachment_, {}, "boot");
   return absl::OkStatus();
 }
 

@@ -4,14 +4,19 @@ import math
 import pickle
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import grpc
 import numpy
 import pytest
 import torch
+from support.daemon import eventually
 from support.tensors import noise, same_bytes
 
 import kvdepot
 from kvdepot import Client, EngineGroup, Layer, Namespace, Slots
+from kvdepot.v1 import cache_pb2_grpc
 
 MODEL = Namespace("test", "1")
 AXES = ("kv", "page", "slot", "head", "channel")
@@ -214,3 +219,56 @@ def test_bad_calls_are_refused_by_name(daemon):
         assert client.store(KEYS, [[1, 2, 10]]).wait().error.code == "OUT_OF_RANGE"
     with pytest.raises(kvdepot.Error, match="the client is closed"):
         client.lookup(KEYS)
+
+
+def test_a_client_whose_memory_was_refused_attaches_to_the_next_daemon(daemon, tmp_path):
+    """Failure case 50. A stand-in answers as a daemon does whose CUDA IPC import has failed."""
+
+    class Refusal(cache_pb2_grpc.CacheServicer):
+        def Attach(self, request, context):  # noqa: N802
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "cudaIpcOpenMemHandle failed")
+
+    socket = Path(f"{daemon.socket}2")
+    Path(f"{socket}.fd").symlink_to(f"{daemon.socket}.fd")
+    server = grpc.server(ThreadPoolExecutor(1))
+    cache_pb2_grpc.add_CacheServicer_to_server(Refusal(), server)
+    server.add_insecure_port(f"unix:{socket}")
+    server.start()
+    with Client(
+        MODEL, [EngineGroup([Layer("only", new_cache(), AXES)], 4)], socket=socket
+    ) as client:
+        with pytest.raises(kvdepot.Error, match="cudaIpcOpenMemHandle"):
+            client.wait_until_attached(30)
+        server.stop(grace=None).wait()
+        socket.unlink(missing_ok=True)
+        socket.symlink_to(daemon.socket)
+        eventually(lambda: client.daemon_info)
+        assert client.store(KEYS, [[1, 2, 3]]).wait().stored_objects == 3
+
+
+def test_a_store_needs_only_the_key_before_its_first(daemon):
+    with attach(daemon, new_cache()) as client:
+        client.store(KEYS[:2], [[1, 2]]).wait()
+        refused = client.store(KEYS[2:], [[3]], first_chunk=2, keys_from=2).wait()
+        assert "give the key before the first too" in refused.error.message
+        assert client.store(KEYS[1:], [[3]], first_chunk=2, keys_from=1).wait().stored_objects == 1
+        assert client.lookup(KEYS).wait().chunks == 3
+
+
+def test_a_second_try_adds_its_hits_but_not_its_tokens(daemon):
+    with attach(daemon, new_cache()) as client:
+        client.store(KEYS[:2], [[1, 2]]).wait()
+        assert client.lookup([key[::-1] for key in KEYS]).wait().chunks == 0
+        assert client.lookup(KEYS, second_try=True).wait().chunks == 2
+    counters = daemon.status()["counters"]
+    assert (counters["lookup_tokens"], counters["hit_tokens"]) == (12, 8)
+
+
+@pytest.mark.parametrize(("gpu", "message"), [("0", "give a UUID"), ("GPU-1", "does not see")])
+def test_a_gpu_that_cannot_be_reserved_is_named(daemon, gpu, message):
+    with Client(
+        MODEL, socket=daemon.socket, instance="a", chunk_tokens=4, reserve_gpu=gpu
+    ) as client:
+        with pytest.raises(kvdepot.Error, match=f"reserve_gpu.*{message}"):
+            client.wait_until_attached(3)
+        assert client.daemon_info is None

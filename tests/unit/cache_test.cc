@@ -1,5 +1,6 @@
 // The index, the writer and the prefix match, without a daemon.
 
+#include <deque>
 #include <random>
 #include <set>
 
@@ -34,6 +35,8 @@ class Pool {
   explicit Pool(size_t objects) : memory_(objects * kObjectBytes) {
     allocator_.AddSegment(memory_, 0);
   }
+
+  cache::Cache& cache() { return cache_; }
 
   cache::Writer NewWriter(std::span<const Space> spaces, std::span<const Key> keys, uint32_t first,
                           bool ends) {
@@ -165,6 +168,37 @@ TEST(TiersWriter, AWriterFrozenAfterReservingBlocksNobodyAndItsLateCommitIsRefus
     EXPECT_EQ(frozen.tally().present, 5);
   }
   EXPECT_EQ(pool.used_objects(), 8);
+}
+
+// Failure case 47.
+TEST(TiersWriter, EightRanksWithTheSameBytesCopyOnceAndEvictOnce) {
+  Pool pool(16);
+  Spaces spaces = {SpaceOf(1)};
+  spaces[0].replicated = true;
+  const std::vector<Key> old = Prompt(1, 16);
+  pool.Store(spaces, old);
+
+  const std::vector<Key> keys = Prompt(2, 1);
+  const auto begin = [&](std::deque<cache::Writer>& writers, uint64_t instance) {
+    return writers
+        .emplace_back(pool.cache(), spaces, cache::Chain{.keys = keys, .instance = instance}, 0)
+        .Reserve(kObjectBytes, Pool::All);
+  };
+  {
+    std::deque<cache::Writer> abandoned;
+    EXPECT_EQ(begin(abandoned, 7).size(), 1);
+    EXPECT_EQ(begin(abandoned, 8).size(), 1) << "another engine never relies on this one";
+  }
+  std::deque<cache::Writer> ranks;
+  std::vector<cache::Writer::Reservation> first = begin(ranks, 7);
+  ASSERT_EQ(first.size(), 1);
+  for (int rank = 1; rank < 8; ++rank) {
+    EXPECT_EQ(begin(ranks, 7).size(), 0);
+    EXPECT_EQ(ranks.back().tally().present, 1);
+  }
+  ranks.front().Publish(std::move(first));
+  EXPECT_EQ(pool.Lookup({spaces}, keys).chunks, 1);
+  EXPECT_EQ(pool.Lookup({spaces}, old).chunks, 15);
 }
 
 TEST(TiersWriter, AChainLongerThanThePoolKeepsItsHead) {

@@ -33,6 +33,19 @@ TEST(CliSettings, SizesAreReadAsPeopleWriteThem) {
   }
 }
 
+TEST(CliSettings, ThePoolMayBeAShareOfTheMemory) {
+  const auto limit = static_cast<double>(memory::FindHostLimit().bytes);
+  const auto bytes_of = [](const absl::StatusOr<config::Settings>& settings) {
+    return static_cast<double>(Must(settings).depot.host_pool_bytes);
+  };
+  EXPECT_NEAR(bytes_of(Parse("host_pool:\n  size: 40%")), 0.4 * limit, kMiB);
+  EXPECT_NEAR(bytes_of(Parse("", {{"host_pool.size", "12.5 %"}})), 0.125 * limit, kMiB);
+  for (const char* text : {"0%", "100%", "-5%", "12,5%", "nan%", "%", "40%%"}) {
+    EXPECT_THAT(Parse("", {{"host_pool.size", text}}),
+                FailsWith(StatusCode::kInvalidArgument, "write it like 40%"));
+  }
+}
+
 TEST(CliSettings, TheExampleFileHoldsTheDefaults) {
   const std::string path = harness::ProgramPath("../share/kvdepot/kvdepot.yaml");
   EXPECT_EQ(ValuesOf(Must(config::ReadSettings(path))), ValuesOf({}));

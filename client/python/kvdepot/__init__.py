@@ -7,12 +7,13 @@ from kvdepot._client import Addresses, Client, Namespace, Slots
 from kvdepot._error import Error
 from kvdepot._keys import keys_from_hashes, keys_from_tokens
 from kvdepot._layout import AxisRole, EngineGroup, Layer
-from kvdepot._results import Hit, Lookup, Operation, Outcome
+from kvdepot._results import DaemonInfo, Hit, Lookup, Operation, Outcome
 
 __all__ = [
     "Addresses",
     "AxisRole",
     "Client",
+    "DaemonInfo",
     "EngineGroup",
     "Error",
     "Hit",

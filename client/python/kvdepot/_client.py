@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from kvdepot import _native
 from kvdepot._layout import EngineGroup, describe, in_order, tensors_of
-from kvdepot._results import Lookup, Operation, patience
+from kvdepot._results import DaemonInfo, Lookup, Operation, patience
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +46,9 @@ class Client:
     The tensors must all be on one device, and keep their memory until the client is closed. Those
     on the CPU are first moved into shared memory, with their contents and all their views. On a
     GPU, a transfer starts when all that is now enqueued on torch's current stream has run.
+
+    `reserve_gpu` is the UUID of a GPU on which the daemon takes its memory, for good, before this
+    client is attached. An engine that fills the GPU does that, without groups, before it measures.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Client:
         chunk_tokens: int = 0,
         slot_buffers: Sequence[torch.Tensor] = (),
         lookup_timeout: float = 0.5,
+        reserve_gpu: str = "",
     ) -> None:
         options = _native.ClientOptions()
         options.namespace = _native.Namespace(
@@ -73,6 +77,7 @@ class Client:
         options.rank = rank
         options.chunk_tokens = chunk_tokens
         options.lookup_timeout = float(lookup_timeout)
+        options.reserve_gpu = reserve_gpu
 
         self._groups = tuple(groups)
         self._tensors = [t for group in groups for each in group.layers for t in tensors_of(each)]
@@ -113,13 +118,23 @@ class Client:
     def groups(self) -> Sequence[EngineGroup]:
         return self._groups
 
+    @property
+    def daemon_info(self) -> DaemonInfo | None:
+        """None while it is not attached, or if the daemon is too old to tell."""
+        info = self._client.daemon_info()
+        return DaemonInfo(*info) if info else None
+
     def wait_until_attached(self, timeout: float = 10.0) -> None:
         """Raises `Error` with the reason if it is not; early, if the daemon refuses the layout."""
         self._client.wait_until_attached(patience(timeout))
 
-    def lookup(self, keys: Sequence[bytes]) -> Lookup:
-        """Finds and leases the longest usable prefix. Leave out chunks that the engine holds."""
-        return Lookup(self._client.lookup(keys))
+    def lookup(self, keys: Sequence[bytes], *, second_try: bool = False) -> Lookup:
+        """Finds and leases the longest usable prefix. Leave out chunks that the engine holds.
+
+        A `second_try` is for chunks that have just missed under other keys. The daemon's hit rate
+        counts what it hits, but does not count its tokens as asked for again.
+        """
+        return Lookup(self._client.lookup(keys, second_try))
 
     def release(self, lease: int) -> None:
         """Gives up a lease for all ranks. One that has ended is ignored."""
@@ -155,17 +170,28 @@ class Client:
         ends_request: bool = False,
         depends_on: Sequence[Operation] = (),
         timeout: float = 30.0,
+        keys_from: int = 0,
     ) -> Operation:
         """Stores from `first_chunk` on. The keys start with the prompt, and the addresses there.
+
+        Of the keys before `first_chunk`, only the last is needed. To leave out the others, give the
+        chunk whose key comes first as `keys_from`.
 
         `ends_request` says that a later request may resume after the last key. `depends_on` has the
         loads that this KV is computed from; if one fails, nothing is stored. With CPU tensors, they
         must have ended.
         """
-        places = self._places(addresses, len(keys) - first_chunk)
+        places = self._places(addresses, keys_from + len(keys) - first_chunk)
         loads = [load._operation for load in depends_on]
         store = self._client.store(
-            keys, places, first_chunk, ends_request, loads, self._stream(), float(timeout)
+            keys,
+            places,
+            first_chunk,
+            keys_from,
+            ends_request,
+            loads,
+            self._stream(),
+            float(timeout),
         )
         return Operation(store, self._tensors, {}, self._stream)
 

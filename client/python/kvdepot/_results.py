@@ -1,7 +1,7 @@
-"""Lookups, loads and stores under way, and how they end."""
+"""What the daemon answers: lookups, loads and stores under way, and how they end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvdepot import _native
 from kvdepot._error import Error
@@ -13,12 +13,25 @@ def patience(seconds: float) -> float:
 
 
 @dataclass(frozen=True)
+class DaemonInfo:
+    """How the daemon is set up."""
+
+    host_pool_bytes: int
+    gpu_bytes: int  # About what it takes on each GPU in use, with its CUDA context.
+    codec: str
+    has_lower_tiers: bool
+
+
+@dataclass(frozen=True)
 class Hit:
     """The longest prefix that every rank can resume from."""
 
     chunks: int
     lease: int  # Any rank of the instance may load under it. Load it or release it.
     error: Error | None  # Why it is a miss, if that is not the cache's content.
+    # The prefix that is cached but for a window or a recurrent state. If it is longer than the hit,
+    # store those for its end, where this prompt leaves an earlier one.
+    shared_chunks: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,9 @@ Operation Load(const ClosableClient& self, const std::vector<nb::bytes>& key_lis
 }
 
 Operation Store(const ClosableClient& self, const std::vector<nb::bytes>& key_list,
-                const std::vector<Place>& places, uint32_t first_chunk, bool ends_request,
-                const std::vector<Operation>& depends_on, std::optional<uintptr_t> after,
-                Milliseconds timeout) {
+                const std::vector<Place>& places, uint32_t first_chunk, uint32_t keys_from,
+                bool ends_request, const std::vector<Operation>& depends_on,
+                std::optional<uintptr_t> after, Milliseconds timeout) {
   const std::vector<Key> keys = KeysOf(key_list);
   return self.Use([&](Client& client) {
     return client.Store({.keys = keys,
@@ -92,7 +92,8 @@ Operation Store(const ClosableClient& self, const std::vector<nb::bytes>& key_li
                          .ends_request = ends_request,
                          .depends_on = depends_on,
                          .after = StreamOf(after),
-                         .timeout = timeout});
+                         .timeout = timeout,
+                         .keys_from = keys_from});
   });
 }
 
@@ -144,6 +145,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("layout", &ClientOptions::layout)
       .def_rw("host_memory", &ClientOptions::host_memory)
       .def_rw("lookup_timeout", &ClientOptions::lookup_timeout)
+      .def_rw("reserve_gpu", &ClientOptions::reserve_gpu)
       .def("add_slot_buffer", [](ClientOptions& self, uintptr_t address, size_t slots) {
         self.slot_buffers.emplace_back(PointerTo<int64_t>(address), slots);
       });
@@ -159,7 +161,7 @@ void BindResults(nb::module_& module) {
           ReleaseGil())
       .def("result", [](const Lookup& self) {
         const Hit hit = WithoutGil([&] { return self.get(); });
-        return nb::make_tuple(hit.chunks, hit.lease, ErrorOf(hit.status));
+        return nb::make_tuple(hit.chunks, hit.lease, ErrorOf(hit.status), hit.shared_chunks);
       });
   nb::class_<Operation>(module, "Operation")
       .def("wait_for", &Operation::WaitFor, ReleaseGil())
@@ -202,10 +204,18 @@ void BindClient(nb::module_& module) {
              RaiseIfError(
                  self.Use([&](Client& client) { return client.WaitUntilAttached(timeout); }));
            })
+      .def("daemon_info",
+           [](const ClosableClient& self) -> nb::object {
+             const std::optional<DaemonInfo> info = self.Use(std::mem_fn(&Client::daemon_info));
+             if (!info) return nb::none();
+             return nb::make_tuple(info->host_pool_bytes, info->gpu_bytes, info->codec,
+                                   info->has_lower_tiers);
+           })
       .def("lookup",
-           [](const ClosableClient& self, const std::vector<nb::bytes>& key_list) {
+           [](const ClosableClient& self, const std::vector<nb::bytes>& key_list, bool second_try) {
              const std::vector<Key> keys = KeysOf(key_list);
-             return self.Use([&](Client& client) { return client.Lookup(keys).share(); });
+             return self.Use(
+                 [&](Client& client) { return client.Lookup(keys, second_try).share(); });
            })
       .def("release",
            [](const ClosableClient& self, uint64_t lease) {

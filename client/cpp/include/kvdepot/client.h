@@ -39,6 +39,18 @@ struct ClientOptions {
   std::vector<SharedMemory> host_memory;
 
   std::chrono::milliseconds lookup_timeout{500};
+
+  // The UUID of a GPU on which the daemon takes its memory, for good, before this client is
+  // attached. An engine that fills the GPU does this, without a layout, before it measures.
+  std::string reserve_gpu;
+};
+
+// How the daemon is set up.
+struct DaemonInfo {
+  uint64_t host_pool_bytes = 0;
+  uint64_t gpu_bytes = 0;  // About what it takes on each GPU in use, with its CUDA context.
+  std::string codec;
+  bool has_lower_tiers = false;
 };
 
 // The longest prefix that every rank can resume from.
@@ -46,6 +58,9 @@ struct Hit {
   uint32_t chunks = 0;
   uint64_t lease = 0;   // Any rank of the instance may load under it. Load it or release it.
   absl::Status status;  // Why it is a miss, if that is not the cache's content.
+  // The prefix that is cached but for a window or a recurrent state. If it is longer than the hit,
+  // store those for its end, where this prompt leaves an earlier one.
+  uint32_t shared_chunks = 0;
 };
 
 // Where one engine group keeps the chunks of a transfer. A negative number means "none".
@@ -72,8 +87,8 @@ struct LoadRequest {
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
 };
 struct StoreRequest {
-  std::span<const Key> keys;         // From the start of the prompt.
-  uint32_t first_chunk = 0;          // Those before it are not stored.
+  std::span<const Key> keys;         // From the start of the prompt, or from `keys_from`.
+  uint32_t first_chunk = 0;          // In the prompt. Those before it are not stored.
   std::vector<Addresses> addresses;  // One for each engine group, from the first chunk on.
   bool ends_request = false;         // A later request may resume after the last key.
   // The loads on top of which this KV is computed. If one of them fails, nothing is stored. Without
@@ -81,6 +96,8 @@ struct StoreRequest {
   std::vector<Operation> depends_on;
   std::optional<CUstream_st*> after;
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
+  // The chunk whose key comes first. Of the keys before `first_chunk`, only the last is needed.
+  uint32_t keys_from = 0;
 };
 
 // One rank's or scheduler's attachment. It attaches in the background, and again whenever the
@@ -100,8 +117,14 @@ class Client {
   // Tokens under one key.
   uint32_t chunk_tokens() const;
 
+  // Nothing while it is not attached, or if the daemon is too old to tell.
+  std::optional<DaemonInfo> daemon_info() const;
+
   // Leave out leading chunks that the engine already holds.
   std::future<Hit> Lookup(std::span<const Key> keys);
+  // A `second_try` is for chunks that have just missed under other keys. The daemon's hit rate
+  // counts what it hits, but does not count its tokens as asked for again.
+  std::future<Hit> Lookup(std::span<const Key> keys, bool second_try);
   // Gives up a lease for all ranks. One that has ended is ignored.
   void Release(uint64_t lease);
 
