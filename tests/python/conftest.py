@@ -35,10 +35,10 @@ def start_engine(daemon, tmp_path):
     """Starts vLLM's scheduler and ranks on the model in tmp_path, as often as it is called."""
     from support.engine import Engine, make_model_folder
 
-    model = make_model_folder(tmp_path / "model")
+    usual = make_model_folder(tmp_path / "model")
     engines = []
 
-    def start(*layers, **options):
+    def start(*layers, model=usual, **options):
         engines.append(Engine(model, daemon.socket, *layers, **options))
         return engines[-1]
 

@@ -9,7 +9,7 @@ from vllm.v1.request import RequestStatus
 
 import kvdepot
 from kvdepot._layout import in_order
-from kvdepot.vllm._attachment import why_not_by_layer
+from kvdepot.vllm._support import why_not_by_layer
 
 PROMPT = list(range(150))  # Four chunks of 32, and a bit.
 LONGER = PROMPT + [7] * 70  # After the hit it takes two steps, each of which completes a chunk.
@@ -80,7 +80,7 @@ def test_a_request_that_ends_in_that_step_is_stored_and_shared(start, start_engi
 
 def test_a_hit_continues_one_in_vllms_own_cache(start):
     engine = start(HYBRID, **OWN_CACHE)
-    assert [engine.hit(PROMPT[:50]), engine.hit(PROMPT)] == [32, 128]
+    assert [engine.hit(PROMPT[:110]), engine.hit(PROMPT)] == [96, 128]
 
 
 def test_layers_are_described_in_order_and_with_their_type(start, monkeypatch):

@@ -2,13 +2,16 @@
 
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
-from support.engine import FULL, SPEC, STATE, make_model_folder
+from support import releases
+from support.engine import FULL, make_model_folder
+from support.models import PRETRAINED
 from vllm.config.multimodal import MultiModalConfig
 from vllm.lora.request import LoRARequest
-from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from kvdepot.vllm._scopes import Scopes
 from kvdepot.vllm._settings import Settings
@@ -53,6 +56,40 @@ def test_options_that_change_the_kv_miss(start_engine):
     start_engine().hit(PROMPT)
     assert start_engine(hf_overrides={"rms_norm_eps": 0.5}).hit(PROMPT) == 0
     assert start_engine(layout="LBNHC").hit(PROMPT) == 0
+
+
+def test_a_model_hits_however_its_folder_is_spelled(start_engine, daemon, tmp_path, monkeypatch):
+    """Failure case 41."""
+    start_engine().hit(PROMPT)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to("model")
+    for path in (f"{tmp_path}/model/", "model", "./model//", "model/../model", "link"):
+        assert start_engine(model=path).hit(PROMPT) == 64, path
+    assert daemon.run("purge", "link/", "--yes").returncode == 0
+    assert start_engine().hit(PROMPT) == 0
+
+
+def test_copies_of_a_folder_share_under_one_name(start_engine, tmp_path):
+    copy, other = make_model_folder(tmp_path / "copy"), make_model_folder(tmp_path / "other", b"2")
+    hits = [
+        start_engine(model=folder, settings={"model_name": "one"}).hit(PROMPT)
+        for folder in (tmp_path / "model", copy, other)
+    ]
+    assert hits == [0, 64, 0]
+
+
+def test_a_model_from_the_hub_hits_from_its_cached_folder(start_engine):
+    """That is the path which vLLM takes with HF_HUB_OFFLINE."""
+    folder = Path(huggingface_hub.hf_hub_download(PRETRAINED, "config.json")).parent
+    assert [start_engine(model=each).hit(PROMPT) for each in (PRETRAINED, folder)] == [0, 64]
+
+
+def test_a_cached_folder_that_was_edited_is_not_its_commit(start_engine, tmp_path):
+    folder = tmp_path / "models--some--model/snapshots" / ("a" * 40)
+    folder.parent.mkdir(parents=True)
+    start_engine(model=make_model_folder(folder)).hit(PROMPT)
+    replace_in_place(folder / "model.safetensors", b"other")
+    assert [start_engine(model=folder).hit(PROMPT) for _ in range(2)] == [0, 64]
 
 
 def test_a_commit_hash_identifies_only_a_model_from_the_hub(start_engine):
@@ -129,8 +166,8 @@ def test_a_token_chooses_the_tenant(start_engine, daemon, tmp_path):
         ({"settings": {"transfer_timeout": 0}}, "must be from 0.001 to 600"),
         ({"settings": {"chunk_tokens": 24}}, "must be a multiple of 16"),
         ({"prefix_caching_hash_algo": "xxhash"}, "need a cryptographic hash, not xxhash"),
-        ({"layers": (FULL, managers.MambaManager.layer_config(STATE))}, "--enable-prefix-caching"),
-        ({"layers": (managers.RSWAManager.layer_config(SPEC, rswa_window=32),)}, "RSWAManager"),
+        ({"layers": (FULL, releases.recurrent(cached=False))}, "--enable-prefix-caching"),
+        ({"layers": (releases.unknown_kind(),)}, "which blocks a RSWA"),
     ],
 )
 def test_what_cannot_be_served_is_refused_at_the_start(start_engine, options, message):

@@ -5,8 +5,10 @@ import time
 
 import pytest
 from support.daemon import eventually
-from support.engine import FULL, LOCAL, MAMBA, MLA, SPEC, WINDOW
+from support.engine import FULL, LOCAL, MAMBA, MLA, PAGE_BYTES, SCHEDULER, WINDOW
 from vllm.v1.request import RequestStatus
+
+from kvdepot import Lookup
 
 PROMPT = list(range(150))  # Four chunks of 32, and a bit.
 HYBRID = (WINDOW, FULL, WINDOW, FULL)
@@ -236,8 +238,9 @@ def test_sleep_unmaps_the_cache_and_keeps_the_hits(start_engine, daemon):
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
     awake = daemon.status()["holdings"]["mapped_bytes"]
     engine.ranks[0].kv_connector.unregister_kv_caches()
-    assert daemon.status()["holdings"]["mapped_bytes"] <= awake - 128 * 2 * SPEC.page_size_bytes
+    assert daemon.status()["holdings"]["mapped_bytes"] <= awake - 128 * 2 * PAGE_BYTES
     engine.models[0].scramble()
+    engine.ranks[0].vllm_config.instance_id = "renewed"  # Failure case 39: vLLM does so.
     engine.ranks[0].kv_connector.restore_kv_caches()
     assert engine.hit(PROMPT) == 128
 
@@ -293,3 +296,111 @@ def test_random_traffic(start_engine, daemon, layers, options):
         engine.assert_answered(request)
     assert aborted and engine.stats["loads"] > 0
     daemon.holds(leases=0, pending_transfers=0, in_use_objects=0)
+
+
+def test_a_failed_load_is_recomputed_inside_a_multi_connector(start_engine, daemon):
+    """Failure case 42."""
+    engine = start_engine(in_multi_connector=True)
+    assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, 128]
+    request = start_loading(engine, daemon)
+    daemon.kill()
+    engine.drain()
+    engine.assert_answered(request)
+    assert engine.stats["failed_loads"] == 1
+
+
+LARGE = {"blocks": 1200, "max_model_len": 2048, "max_num_seqs": 32, **WITH_OWN_CACHE}
+
+
+@pytest.mark.parametrize("layers", [(FULL, FULL), HYBRID], ids=["full", "hybrid"])
+@pytest.mark.parametrize("by_layer", [False, True], ids=["background", "by-layer"])
+def test_requests_that_share_an_offloaded_prefix_load_it_once(start_engine, layers, by_layer):
+    """Failure case 43."""
+    shared = list(range(1024))
+    first = start_engine(layers, max_num_batched_tokens=2048, **LARGE)
+    first.hit([*shared, 0])
+    first.hit(PROMPT[::-1])
+    options = {"scheduler_cls": SCHEDULER, "settings": {"by_layer": True}} if by_layer else {}
+    engine = start_engine(layers, max_num_batched_tokens=2048, **LARGE, **options)
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    requests = [engine.add_hit(shared + other_prompt(n, 20), new_tokens=8) for n in range(16)]
+    other = engine.add_hit(PROMPT[::-1])
+    engine.step()
+    assert requests[0].num_computed_tokens > 0 and other.num_computed_tokens > 0
+    engine.step_until(lambda: all(each.num_output_tokens for each in requests))
+    groups = 1 if layers[0] is FULL else 2
+    assert pool.num_gpu_blocks - pool.get_num_free_blocks() <= (64 + 16 * 2 + 16) * groups
+    engine.drain()
+    for request in requests:
+        engine.assert_answered(request)
+        assert engine.computed[request.request_id] == 20 + 7
+    assert engine.stats["loads"] == 2
+
+
+def test_a_short_common_start_makes_no_request_wait(start_engine):
+    prompts = [PROMPT[:32] + other_prompt(number, 200) for number in range(2)]
+    first = start_engine(**WITH_OWN_CACHE)
+    assert [first.hit(prompt) for prompt in prompts] == [0, 32]
+    engine = start_engine(**WITH_OWN_CACHE)
+    requests = [engine.add_hit(prompt) for prompt in prompts]
+    engine.step()
+    assert [each.status for each in requests] == [RequestStatus.WAITING_FOR_REMOTE_KVS] * 2
+    engine.drain()
+
+
+def test_a_pass_waits_for_at_most_2_ms_of_lookups(start_engine, daemon, monkeypatch):
+    """Failure case 44."""
+    engine = start_engine(settings={"lookup_timeout": 120})
+    decoding = engine.add(PROMPT[:20], new_tokens=11)
+    engine.step()
+    waits, done = [], Lookup.done
+    monkeypatch.setattr(
+        Lookup, "done", lambda self, timeout=0.0: waits.append(timeout) or done(self, timeout)
+    )
+    with daemon.frozen():
+        waiting = [engine.add(other_prompt(number, 40)) for number in range(200)]
+        for _ in range(10):
+            waits.clear()
+            engine.step()
+            assert waits and sum(waits) <= 0.002
+        assert decoding.is_finished() and not any(each.num_computed_tokens for each in waiting)
+    engine.drain()
+    for request in waiting:
+        engine.assert_answered(request)
+
+
+def test_a_request_limits_what_is_stored_and_loaded_for_it(start_engine, daemon):
+    """Failure case 46."""
+    engine = start_engine()
+    engine.hit(PROMPT, new_tokens=50, limits={"max_offload_tokens": 0})
+    daemon.holds(objects=0)
+    engine.hit(PROMPT, limits={"max_offload_tokens": 100})
+    loaded = [
+        engine.hit(PROMPT, limits={"max_load_tokens": limit, "max_offload_tokens": 0})
+        for limit in (0, 70, 1000, "70", -1, True)
+    ]
+    assert loaded == [0, 64, 96, 96, 96, 96]
+
+
+def test_replicated_latents_cross_once(start_engine, daemon):
+    """Failure case 47. The daemon is frozen so that all eight stores come at once."""
+    engine = start_engine((MLA, MLA), role="kv_producer", tensor_parallel_size=8)
+    with daemon.frozen():
+        engine.add(PROMPT[:40])
+        engine.step()
+    engine.drain()
+    assert (engine.stats["stores"], engine.stats["stored_bytes"]) == (8, 32 * 2 * 16 * 2)
+    assert start_engine((MLA, MLA), tensor_parallel_size=8).hit(PROMPT) == 32
+
+
+def test_a_step_of_thousands_of_stores_sheds_none(start_engine, daemon):
+    """Failure case 48."""
+    sizes = {"blocks": 8000, "max_num_seqs": 2500, "max_num_batched_tokens": 2500 * 32}
+    engine = start_engine((FULL,), role="kv_producer", settings={"transfer_timeout": 120}, **sizes)
+    with daemon.frozen():
+        for number in range(2500):
+            engine.add(other_prompt(number, 32))
+        engine.step()
+    engine.drain()
+    assert (engine.stats["stores"], engine.stats["shed_objects"]) == (2500, 0)
+    daemon.holds(objects=2500)

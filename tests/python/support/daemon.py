@@ -21,11 +21,12 @@ def eventually(condition, seconds=60, pause=0.01):
 class Daemon:
     """The installed kvdepotd, on a socket of its own."""
 
-    def __init__(self):
+    def __init__(self, pool="64MiB", settings=""):
+        self._pool = pool
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # A socket's path must be short.
         self.socket = f"{self._folder.name}/socket"
         self._settings = Path(self._folder.name, "settings.yaml")
-        self.start()
+        self.start(settings)
 
     def __enter__(self):
         return self
@@ -34,11 +35,16 @@ class Daemon:
         self.kill()
         self._folder.cleanup()
 
-    def start(self, settings=""):
-        self._settings.write_text(f"host_pool:\n  size: 64MiB\n{settings}")
+    def start(self, settings="", pool=None):
+        self._settings.write_text(f"host_pool:\n  size: {pool or self._pool}\n{settings}")
         command = [PROGRAMS / "kvdepotd", "--socket", self.socket, "--config", self._settings]
         self._process = subprocess.Popen(command)
         eventually(self._is_ready, seconds=120)
+
+    def stop(self):
+        """A clean stop writes the pool to the lower tiers."""
+        self._process.terminate()
+        assert self._process.wait() == 0
 
     def kill(self):
         self._process.kill()
@@ -66,9 +72,12 @@ class Daemon:
             finally:
                 timer.join()
 
+    def run(self, *arguments):
+        command = [PROGRAMS / "kvdepot", "--socket", self.socket, *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
     def status(self):
-        command = [PROGRAMS / "kvdepot", "--socket", self.socket, "status", "--json"]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = self.run("status", "--json")
         return json.loads(result.stdout) if result.returncode == 0 else None
 
     def holds(self, **expected):

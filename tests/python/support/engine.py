@@ -6,7 +6,6 @@ import pickle
 from collections import Counter, deque
 from contextlib import nullcontext
 
-import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -18,31 +17,23 @@ from vllm.forward_context import set_forward_context
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, MambaSpec, MLAAttentionSpec
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.cpu import kv_connector as cpu_runner
-from vllm.v1.worker.gpu import kv_connector as gpu_runner
 from vllm.v1.worker.utils import allocate_kv_cache
 
 import support.cpu_platform  # noqa: F401
+from support import releases
 from support.daemon import eventually
 from support.pretend_model import PretendModel, next_token
+from support.releases import BLOCK
 
-BLOCK = 16
-SPEC = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=4, dtype=torch.bfloat16)
-LATENT = MLAAttentionSpec(
-    block_size=BLOCK, num_kv_heads=1, head_size=16, dtype=torch.bfloat16, max_tp_shards=1
-)
-STATE = MambaSpec(block_size=BLOCK, shapes=((4, 32),), dtypes=(torch.float32,))
-
-FULL = managers.FullAttentionManager.layer_config(SPEC)
-MLA = managers.FullAttentionManager.layer_config(LATENT)
-WINDOW = managers.SlidingWindowManager.layer_config(SPEC, sliding_window=40)
-LOCAL = managers.ChunkedLocalAttentionManager.layer_config(SPEC, attention_chunk_size=48)
-MAMBA = managers.MambaManager.layer_config(STATE, enable_prefix_caching=True)
+FULL = releases.full()
+MLA = releases.latent()
+WINDOW = releases.window(40)
+LOCAL = releases.chunked_local(48)
+MAMBA = releases.recurrent()
+PAGE_BYTES = BLOCK * 2 * 8 * 2  # Of FULL: tokens, heads, K and V's channels, bytes.
 
 SCHEDULER = "kvdepot.vllm.scheduler.KvdepotScheduler"
 
@@ -73,15 +64,22 @@ class Engine:
         kernel_block=None,
         role="kv_both",
         settings=None,
+        in_multi_connector=False,
         gpu_calls=False,  # Calls the connector as the GPU's runner does, which holds results back.
         **arguments,
     ):
-        transfer = KVTransferConfig(
-            kv_connector="KvdepotConnector",
-            kv_connector_module_path="kvdepot.vllm.connector",
-            kv_role=role,
-            kv_connector_extra_config={"socket": socket, "chunk_tokens": 32, **(settings or {})},
-        )
+        transfer = {
+            "kv_connector": "KvdepotConnector",
+            "kv_connector_module_path": "kvdepot.vllm.connector",
+            "kv_role": role,
+            "kv_connector_extra_config": {"socket": socket, "chunk_tokens": 32, **(settings or {})},
+        }
+        if in_multi_connector:
+            transfer = {
+                "kv_connector": "MultiConnector",
+                "kv_role": role,
+                "kv_connector_extra_config": {"connectors": [transfer]},
+            }
         arguments = {
             "enable_prefix_caching": False,
             "max_num_batched_tokens": 64,
@@ -96,7 +94,7 @@ class Engine:
             enforce_eager=True,
             block_size=BLOCK,
             num_gpu_blocks_override=blocks,
-            kv_transfer_config=transfer,
+            kv_transfer_config=KVTransferConfig(**transfer),
             **arguments,
         ).create_engine_config()
         config.scheduler_config.async_scheduling = overlapped  # The CPU platform turns it off.
@@ -109,7 +107,9 @@ class Engine:
         sizes = kv_cache_utils.resolve_kv_cache_block_sizes(caches[0], config)
         self.ranks, self.models = [], []
         for rank, cache in enumerate(caches):
-            kernel_blocks = [kernel_block or BLOCK] * len(cache.kv_cache_groups)
+            kernel_blocks = [
+                kernel_block or releases.params_of(group)[1] for group in cache.kv_cache_groups
+            ]
             tensors = allocate_kv_cache(cache, "cpu", KVCacheLayout[layout], kernel_blocks)
             self.models.append(PretendModel(cache, tensors, rank // cache.kv_tp_replicas))
             self.ranks.append(_start_rank(config, rank, cache, tensors, gpu_calls))
@@ -119,10 +119,12 @@ class Engine:
             structured_output_manager=StructuredOutputManager(config),
             block_size=sizes[0],
             hash_block_size=sizes[1],
-            collect_stats=True,
+            **releases.WITH_STATS,
         )
         kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(
+            sizes[1], sha256, config.num_hash_lookahead_tokens
+        )
         self._aggregator = KVOutputAggregator(len(caches))
         self._in_flight = deque()
         self._tokens = {}
@@ -135,9 +137,12 @@ class Engine:
         for rank in self.ranks:
             rank.kv_connector.shutdown()
 
-    def add(self, prompt, new_tokens=1, prompt_logprobs=None, **options):
+    def add(self, prompt, new_tokens=1, prompt_logprobs=None, limits=None, **options):
         params = SamplingParams(
-            max_tokens=new_tokens, ignore_eos=True, prompt_logprobs=prompt_logprobs
+            max_tokens=new_tokens,
+            ignore_eos=True,
+            prompt_logprobs=prompt_logprobs,
+            extra_args={"kv_transfer_params": limits},
         )
         name = str(len(self._tokens))
         request = Request(name, list(prompt), params, None, block_hasher=self._hasher, **options)
@@ -159,7 +164,7 @@ class Engine:
 
     def step(self):
         """As in vLLM, an output is taken only when as many steps are in flight as may be."""
-        if self.scheduler.should_schedule():
+        if releases.has_work(self.scheduler):
             plan = self.scheduler.schedule()
             self._in_flight.append((plan, self._execute(plan)))
             if len(self._in_flight) < self._depth:
@@ -168,7 +173,8 @@ class Engine:
             outputs = self.scheduler.update_from_output(*self._in_flight.popleft())
             for each in outputs.values():
                 if each.scheduler_stats:
-                    self.stats.update(each.scheduler_stats.kv_connector_stats)
+                    stats = each.scheduler_stats.kv_connector_stats or {}
+                    self.stats.update(stats.get("KvdepotConnector", stats))
 
     def step_until(self, condition):
         eventually(lambda: condition() or self.step(), pause=0.0005)
@@ -193,7 +199,8 @@ class Engine:
 
     def _execute(self, plan):
         manager = self.scheduler.kv_cache_manager
-        for load in plan.kv_connector_metadata.loads:
+        (jobs,) = getattr(plan.kv_connector_metadata, "metadata", [plan.kv_connector_metadata])
+        for load in jobs.loads:
             written = [manager.block_pool.blocks[i] for ids in load.blocks for i in ids if i > 0]
             assert all(each.block_hash is None for each in written), "a load writes a shared block"
         work, sampled = {}, {}
@@ -214,8 +221,8 @@ class Engine:
                 model.spoil(*work[name])
         outputs = []
         for rank in self.ranks:
-            output = ModelRunnerOutput(list(sampled), list(sampled.values()))
-            take = isinstance(rank, gpu_runner.KVConnector) and rank.transfer_results_taker()
+            output = releases.output_of(sampled)
+            take = hasattr(rank, "transfer_results_taker") and rank.transfer_results_taker()
             output.kv_connector_output = rank.post_forward(plan.finished_req_ids)
             if take:
                 take(output)
@@ -250,7 +257,8 @@ def _start_rank(config, rank, cache, tensors, gpu_calls):
     config.parallel_config.rank = rank
     connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
     kv_transfer_state._KV_CONNECTOR_AGENT = connector
-    runner_side = (gpu_runner if gpu_calls else cpu_runner).ActiveKVConnector(config, tensors)
+    runner_side = releases.runner_side(config, tensors, gpu_calls)
     kv_transfer_state._KV_CONNECTOR_AGENT = None
-    connector.on_kv_cache_ready()
+    if hasattr(connector, "on_kv_cache_ready"):
+        connector.on_kv_cache_ready()
     return runner_side

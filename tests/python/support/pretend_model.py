@@ -1,7 +1,8 @@
 import zlib
-from dataclasses import asdict
 
 import torch
+
+from support.releases import params_of
 
 
 def next_token(tokens):
@@ -67,7 +68,7 @@ class PretendModel:
             for group, table in zip(self._groups, tables, strict=True)
             if name in group.layer_names
         )
-        params = asdict(group.manager_config.params)
+        params, _ = params_of(group)
         first, written = 0, torch.arange(start, len(tokens))
         if "sliding_window" in params:
             first = start - params["sliding_window"] + 1
@@ -80,7 +81,7 @@ class PretendModel:
         return [(each, self._places(pages, group, table, each)) for each in (read, written)]
 
     def _places(self, pages, group, table, positions):
-        blocks = torch.tensor(table)[positions // group.block_size]
+        blocks = torch.tensor(table)[positions // params_of(group)[1]]
         assert blocks.all(), "a token is in the null block"
         _, pages_per_block, _, slots, _ = pages.shape
         place = positions % (pages_per_block * slots)

@@ -4,6 +4,8 @@ A group either has a `manager_config` and a spec for each layer, or, in earlier 
 `kv_cache_spec` whose class also says which blocks are kept.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +31,44 @@ class Group:
     def recurrent(self) -> bool:
         return Needs(recurrent=True) in self.needs
 
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Whether all its blocks are stored, as for full attention."""
+        return not self.recurrent and self.window_tokens is None
+
+    @property
+    def window_tokens(self) -> int | None:
+        """The longest of its layers' windows, if each has one."""
+        windows = [needs.window_tokens or 0 for needs in self.needs]
+        return max(windows) if windows and all(windows) else None
+
+    def reach(self, chunk_tokens: int) -> int:
+        """The chunks that its window spans. Requires that it has one."""
+        return math.ceil((self.window_tokens or 0) / chunk_tokens)
+
+    def stored_blocks(self, chunk_tokens: int) -> int:
+        """How many of a chunk's last blocks are stored: all, unless the window is shorter."""
+        blocks = chunk_tokens // self.block_tokens
+        needed = math.ceil((self.window_tokens or chunk_tokens) / self.block_tokens)
+        return next((each for each in range(needed, blocks) if blocks % each == 0), blocks)
+
+    def is_trimmed(self, chunk_tokens: int) -> bool:
+        return self.stored_blocks(chunk_tokens) < chunk_tokens // self.block_tokens
+
+    def trim(self, ids: list[int], chunk_tokens: int) -> list[int]:
+        """Of the block ids of whole chunks, those that are stored."""
+        if not self.is_trimmed(chunk_tokens):
+            return ids
+        blocks, stored = chunk_tokens // self.block_tokens, self.stored_blocks(chunk_tokens)
+        return [each for place, each in enumerate(ids) if place % blocks >= blocks - stored]
+
+    def block_ids(
+        self, tables: Sequence[Sequence[Any]], first: int, end: int, chunk_tokens: int
+    ) -> list[int]:
+        """Of these chunks, given a request's blocks in each of vLLM's groups."""
+        blocks = chunk_tokens // self.block_tokens
+        return [block.block_id for block in tables[self.index][first * blocks : end * blocks]]
+
 
 def cached_groups(config: Any) -> list[Group]:
     """Leaves out scratch groups, which vLLM itself rebuilds after a hit."""
@@ -44,11 +84,12 @@ def _read(index: int, group: Any) -> Group:
         return Group(index, group.block_size, frozenset([needs]), layers)
 
     spec = group.kv_cache_spec
-    specs = dict.fromkeys(group.layer_names, spec)
+    specs, all_specs = dict.fromkeys(group.layer_names, spec), [spec]
     if _is_a(spec, "UniformTypeKVCacheSpecs"):
         specs = {name: spec.kv_cache_specs[name] for name in group.layer_names}
+        all_specs = list(specs.values())
     layers = {name: (each, _needs_of_spec(each)) for name, each in specs.items()}
-    return Group(index, spec.block_size, frozenset(needs for _, needs in layers.values()), layers)
+    return Group(index, spec.block_size, frozenset(map(_needs_of_spec, all_specs)), layers)
 
 
 def _needs_of_manager(config: Any) -> Needs:
@@ -79,6 +120,10 @@ def _needs_of_spec(spec: Any) -> Needs:
             return Needs()  # Even with a `sliding_window`: vLLM keeps all its blocks.
         case "ChunkedLocalAttentionSpec":
             return Needs(spec.attention_chunk_size)
+        case "MambaSpec" if getattr(spec, "mamba_cache_mode", None) == "none":
+            raise ValueError(
+                "MambaSpec keeps no state to resume from; pass --enable-prefix-caching"
+            )
         case "MambaSpec":
             return Needs(recurrent=True)
         case name:

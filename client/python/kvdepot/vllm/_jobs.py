@@ -1,6 +1,6 @@
 """What the scheduler asks of every rank. Blocks are listed for each cached group; -1 is none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,8 @@ class LoadJob:
     keys: list[bytes]
     blocks: list[list[int]]
     lease: int
+    # Under version 1 of the keys. A request may have one load of each kind, sent in the same step.
+    former: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class PassLoadJob(LoadJob):
 @dataclass(frozen=True)
 class StoreJob:
     id: int
-    keys: list[bytes]  # From the start of the prompt.
+    keys: list[bytes]  # From the chunk `keys_from` on.
     first_chunk: int
     blocks: list[list[int]]  # From the first chunk on.
     ends_request: bool
+    keys_from: int = 0

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -33,14 +34,18 @@ class Pins:
         self._pool = pool
         self._ranks = ranks
         self._pins: dict[int, _Pin] = {}
+        self._job_ids = itertools.count()
 
     def __len__(self) -> int:
         return len(self._pins)
 
-    def add(self, job: int, block_ids: Iterable[int]) -> None:
+    def add(self, block_ids: Iterable[int]) -> int:
+        """Holds the blocks for a new job, and returns its id."""
+        job = next(self._job_ids)
         blocks = [self._pool.blocks[each] for each in block_ids if each > NULL_BLOCK]
         self._pool.touch(blocks)
         self._pins[job] = _Pin(blocks, self._ranks, time.monotonic())
+        return job
 
     def release(self, ranks_done: Mapping[int, int]) -> None:
         """Takes, for each job, how many more ranks have ended it."""

@@ -13,13 +13,15 @@ class Settings:
     tenant: str = ""
     token: str = field(default="", repr=False)
     token_file: str = ""
+    model_name: str = ""
     revision: str = ""
     adapter_revisions: dict[str, str] = field(default_factory=dict)
     chunk_tokens: int = 0
     transfer_timeout: float = 10.0
     lookup_timeout: float = 0.5
-    virtual_memory: bool = False
+    virtual_memory: bool = True
     by_layer: bool = False
+    former_keys: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

@@ -1,13 +1,18 @@
 """The class that vLLM loads. It hands each of vLLM's calls to the scheduler's or a rank's half."""
 
+from __future__ import annotations
+
+from kvdepot.vllm import _releases  # First, for it refuses a release that lacks these imports.
+
+# isort: split
+
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.config import KVTransferConfig, VllmConfig
-from vllm.config.kv_transfer import KVCacheAccess
+from vllm.config import KVTransferConfig, VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -23,17 +28,21 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvdepot._startup import await_daemon
-from kvdepot.vllm._attachment import check_supported, connect, groups_of_rank, why_not_by_layer
+from kvdepot._startup import log
+from kvdepot.vllm._attachment import Attachment
+from kvdepot.vllm._defaults import log_choices, preferred_layout
 from kvdepot.vllm._forward_pass import ForwardPass
-from kvdepot.vllm._groups import cached_groups
+from kvdepot.vllm._gpu_share import GpuShare
 from kvdepot.vllm._jobs import LoadJob, PassLoadJob, StoreJob
-from kvdepot.vllm._pins import Pins
+from kvdepot.vllm._multi import enclosing_configs
 from kvdepot.vllm._scheduler import Scheduler
-from kvdepot.vllm._scopes import Scopes
 from kvdepot.vllm._settings import Settings
 from kvdepot.vllm._stats import Metrics, Stats
+from kvdepot.vllm._support import check_supported, why_not_by_layer
 from kvdepot.vllm._worker import Worker
+
+if TYPE_CHECKING:
+    from vllm.config.kv_transfer import KVCacheAccess
 
 __all__ = ["KvdepotConnector"]
 
@@ -65,6 +74,7 @@ def _report_in(output: KVConnectorOutput | None) -> _Report:
 
 class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     _cache_hit_source = CacheHitSource.HOST
+    _gpu_share = GpuShare()  # It is needed before there is an instance.
 
     _scheduler: Scheduler
     _worker: Worker
@@ -75,16 +85,39 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         check_supported(vllm_config, kv_cache_config, self._settings)
-        self._connect = partial(connect, vllm_config, kv_cache_config, self._settings)
+        self._attachment = Attachment(vllm_config, kv_cache_config, self._settings)
         self._report = _Report()
         self._pass: ForwardPass | None = None
         # By default vLLM fails the request, but a cache must never cost more than a recomputation.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        for outer in enclosing_configs():
+            if outer.kv_load_failure_policy != "recompute" and role == KVConnectorRole.SCHEDULER:
+                log.warning(
+                    'kvdepot sets kv_load_failure_policy to "recompute", for all the connectors in '
+                    "this MultiConnector"
+                )
+            outer.kv_load_failure_policy = "recompute"
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
-        settings = Settings.parse(kv_transfer_config.kv_connector_extra_config)
+        """vLLM asks while it decides on its extensible KV cache, and refuses to start if the answer
+        needs one that it cannot have. It asks again in each rank, as it allocates that cache.
+        """
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        given = kv_transfer_config.kv_connector_extra_config
+        settings = Settings.parse(given)
+        config = get_current_vllm_config_or_none()
+        if config and _releases.has_extensible_cache(config) and torch.cuda.is_initialized():
+            cls._gpu_share.reserve(settings)
+            return KVCacheAccess.EXPORTS_FD
+        if "virtual_memory" not in given:
+            return KVCacheAccess.IN_PROCESS
         return KVCacheAccess.EXPORTS_FD if settings.virtual_memory else KVCacheAccess.LEGACY_IPC
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        return preferred_layout(vllm_config)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
@@ -107,21 +140,27 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     # The scheduler's calls.
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
-        config, pool = self._vllm_config, kv_cache_manager.block_pool
-        client = self._connect()
-        await_daemon(client)
-        pins = Pins(pool, config.parallel_config.world_size)
-        groups = cached_groups(self._kv_cache_config)
-        scopes = Scopes(config, self._settings)
-        self._scheduler = Scheduler(
-            config, client, groups, scopes, pins, pool.hash_block_size, self._settings.by_layer
-        )
+        config = self._vllm_config
+        scheduler = Scheduler(config, kv_cache_manager, self._attachment, self._settings)
+        self._scheduler = scheduler
         if reason := why_not_by_layer(config, self._kv_cache_config):
-            self._scheduler.load_whole(reason)
+            scheduler.load_whole(reason)
+        log_choices(config, self._attachment, scheduler.by_layer, scheduler.client.daemon_info)
+
         # vLLM will not reset its cache, or sleep, while a block is held, and it has no hook before.
-        # A reset only forgets hashes, so the stores can go on.
-        reset = pins.hidden()(kv_cache_manager.reset_prefix_cache)
+        # A reset only forgets hashes, so the stores that are under way can go on. But a sleep may
+        # follow, and wipe the blocks of those that have not been sent.
+        reset_hashes = kv_cache_manager.reset_prefix_cache
+
+        def reset() -> bool:
+            scheduler.stores.drop_all()
+            with scheduler.pins.hidden():
+                return reset_hashes()
+
         kv_cache_manager.reset_prefix_cache = reset  # type: ignore[method-assign]
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.arrived(request)
 
     def may_load_async(self, request: Request) -> bool:
         return self._kv_transfer_config.is_kv_consumer and not self._scheduler.by_layer
@@ -129,14 +168,12 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens) and not self._scheduler.by_layer
+        return self._scheduler.match(request, num_computed_tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        tables = blocks.get_block_ids() if num_external_tokens else ()
-        self._scheduler.allocated(request, tables, num_external_tokens)
+        self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
         return _Jobs(*self._scheduler.take_jobs(scheduler_output))
@@ -167,7 +204,7 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
 
     def is_unconfirmed(self, request: Request) -> bool:
         """Whether its KV comes from a load by layer that may yet turn out to have failed."""
-        return request.request_id in self._scheduler.unconfirmed
+        return request.request_id in self._scheduler.stores.unconfirmed
 
     def confirm_loads(
         self, step: SchedulerOutput, output: KVConnectorOutput | None
@@ -184,15 +221,19 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
                 succeeded[load.request_id] = everywhere
         return succeeded
 
-    def drop_unsent_stores(self) -> None:
-        self._scheduler.drop_unsent_stores()
-
     # A rank's calls.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
-        groups = groups_of_rank(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._worker = Worker(partial(self._connect, groups), self._settings.transfer_timeout)
+        self._gpu_share.release()
+        groups = self._attachment.groups_of(kv_caches)
+        self._worker = Worker(
+            partial(self._attachment.connect, groups),
+            self._settings.transfer_timeout,
+            partial(self._attachment.connect_former, groups=groups),
+        )
+        if not _releases.ANNOUNCES_KV_CACHE:
+            self._worker.attach()
 
     def on_kv_cache_ready(self) -> None:
         self._worker.attach()

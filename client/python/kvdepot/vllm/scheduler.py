@@ -1,6 +1,6 @@
 """vLLM's scheduler, made safe for loads that fail under a forward pass. For --scheduler-cls.
 
-vLLM 0.35 has its own way to recover, `invalid_block_ids`, which cannot be used. It rewinds the
+vLLM has its own way to recover, `invalid_block_ids`, which cannot be used. It rewinds the
 scheduler's count of a request's tokens, but not the model runner's; it keeps the output of the
 next step in flight, and the blocks' hashes; and it refuses hybrid models. A preemption has none of
 these faults, but a connector cannot ask for one.
@@ -50,10 +50,6 @@ class KvdepotScheduler(Scheduler):
             if request := self.requests.get(request_id):
                 (self._share if succeeded else self._start_over)(request)
         return super().update_from_output(scheduler_output, model_runner_output)
-
-    def reset_prefix_cache(self, *arguments: Any, **named: Any) -> bool:
-        self._kvdepot.drop_unsent_stores()  # A sleep may follow, and wipe their blocks.
-        return super().reset_prefix_cache(*arguments, **named)
 
     def _allocate(self, request: Request, *arguments: Any, **named: Any) -> KVCacheBlocks | None:
         """vLLM would offer the blocks to other requests as soon as they are allocated."""

@@ -1,0 +1,47 @@
+"""All that differs between the releases of vLLM that the connector supports.
+
+Importing this raises an error for any other release, before an import from vLLM can fail.
+"""
+
+from __future__ import annotations
+
+import re
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+OLDEST, NEWEST = (0, 33), (0, 35)
+
+VERSION = version("vllm")
+_RELEASE = tuple(int(number) for number in re.findall(r"\d+", VERSION)[:2])
+if not OLDEST <= _RELEASE <= NEWEST:
+    raise RuntimeError(
+        f"kvdepot's connector supports vLLM {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, "
+        f"but {VERSION} is installed; install one of those"
+        + (", or a newer kvdepot" if _RELEASE > NEWEST else "")
+    )
+
+# Whether vLLM calls `on_kv_cache_ready`. If not, the cache is final when it is registered.
+ANNOUNCES_KV_CACHE = _RELEASE >= (0, 35)
+# The connector that made the former keys ran in no other release.
+HAS_FORMER_KEYS = _RELEASE == (0, 35)
+
+
+def has_extensible_cache(config: VllmConfig) -> bool:
+    return _RELEASE >= (0, 34) and config.cache_config.enable_extensible_kv_cache
+
+
+def unsettled_tokens(config: VllmConfig) -> int:
+    """The last computed tokens, whose KV a drafter will still rewrite."""
+    if _RELEASE >= (0, 35):
+        return config.num_reprefillable_tokens
+    return max(config.num_prefill_lookahead_tokens - 1, 0)
+
+
+def skips_external_kv(request: Request) -> bool:
+    if _RELEASE >= (0, 34):
+        return request.skip_reading_external_kv
+    return bool(request.skip_reading_prefix_cache)  # type: ignore[attr-defined]

@@ -1,0 +1,58 @@
+"""Which engines the connector refuses, and which cannot load by layer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kvdepot.vllm import _releases
+from kvdepot.vllm._groups import cached_groups
+from kvdepot.vllm._settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+_SCHEDULER = "kvdepot.vllm.scheduler.KvdepotScheduler"
+
+
+def check_supported(config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> None:
+    parallel = config.parallel_config
+    hash_name = config.cache_config.prefix_caching_hash_algo
+    refusals = {
+        f"keys need a cryptographic hash, not {hash_name}; leave out --prefix-caching-hash-algo": (
+            not hash_name.startswith("sha256")
+        ),
+        "sleep mode needs vLLM's extensible KV cache; use vLLM 0.34 or later, and leave out "
+        '--kv-cache-memory-bytes, --num-gpu-blocks-override and "virtual_memory": false': (
+            config.model_config.enable_sleep_mode and not _releases.has_extensible_cache(config)
+        ),
+        f'the setting "by_layer" needs --scheduler-cls {_SCHEDULER}': (
+            settings.by_layer and config.scheduler_config.scheduler_cls != _SCHEDULER
+        ),
+        "context parallelism is not supported": (
+            parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
+        ),
+        "the external launcher's schedulers would not agree on hits; use another executor": (
+            parallel.distributed_executor_backend == "external_launcher"
+        ),
+        "auxiliary outputs are not cached; turn them off": config.aux_output_config.enabled,
+        "this model cannot resume from a prefix": (
+            config.model_config.is_diffusion
+            or not config.model_config.is_prefix_caching_supported
+            or not cached_groups(cache)
+        ),
+    }
+    for reason, applies in refusals.items():
+        if applies:
+            raise ValueError(f"kvdepot: {reason}")
+
+
+def why_not_by_layer(config: VllmConfig, cache: KVCacheConfig) -> str | None:
+    obstacles = {
+        "recurrent layers do not wait for their state": any(
+            group.recurrent for group in cached_groups(cache)
+        ),
+        "a drafter runs after its step has been reported": config.speculative_config is not None,
+        "micro-batches run on streams of their own": config.parallel_config.use_ubatching,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
