@@ -5,20 +5,17 @@ at each. The sizes and the method are those of merge_trial.cc and rig.cc.
 """
 
 import json
-import statistics
 import sys
-from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
+from graph_timing import microseconds, sets_for
 
 HEADS = 64
 DIM = 128
 # Heads and warps of one program. One head with four warps is what vLLM's Triton merge uses.
 TILINGS = ((1, 4), (1, 1), (4, 2), (8, 4), (16, 4))
-FEWEST_LAUNCHES = 10
-REPLAYS = 21
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -49,27 +46,6 @@ def merge(
     tl.store(sum_at + sums_apart + sums_apart, tl.log(total) + larger)
 
 
-def microseconds(sets: int, launch: Callable[[int], None]) -> float:
-    """The median time of one launch, from replays of a graph of many."""
-    launches = max(sets, FEWEST_LAUNCHES)
-    launch(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for i in range(launches):
-            launch(i % sets)
-    flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    times: list[float] = []
-    for replay in range(REPLAYS):
-        flush.fill_(replay)
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        times.append(1e3 * start.elapsed_time(stop) / launches)
-    return statistics.median(times)
-
-
 def time_tiling(values: torch.Tensor, sums: torch.Tensor, tile: int, warps: int) -> float:
     """Times one tiling, and checks its last tokens against torch."""
     _, sets, tokens, _, _ = values.shape
@@ -96,8 +72,7 @@ def time_tiling(values: torch.Tensor, sums: torch.Tensor, tile: int, warps: int)
 
 def fastest(tokens: int) -> float:
     """The microseconds of the best tiling."""
-    traffic = 3 * tokens * HEADS * (2 * DIM + 4)
-    sets = min(max((1 << 30) // traffic, 2), 200)
+    sets = sets_for(3 * tokens * HEADS * (2 * DIM + 4))
     values = torch.randn(3, sets, tokens, HEADS, DIM, dtype=torch.float16, device="cuda")
     sums = torch.randn(3, sets, HEADS, tokens, device="cuda")
     times = {tiling: time_tiling(values, sums, *tiling) for tiling in TILINGS}

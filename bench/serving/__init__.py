@@ -1,0 +1,1 @@
+"""The serving benchmark: real `vllm serve` with and without each offloader. See docs/serving.md."""
