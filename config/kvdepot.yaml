@@ -21,7 +21,7 @@ host_pool:
 
 gpu_pool:
   # Staging memory on each GPU in use. On a nearly full GPU the daemon takes less, down to 8MiB.
-  # Its CUDA context takes about 600MiB more.
+  # Its CUDA context takes about 300MiB more.
   staging_size: 256MiB
   # More memory on each, which keeps the objects that were used last. They load at the speed of the
   # GPU's memory, and a store that fits frees the worker's blocks before it crosses the link.
@@ -36,8 +36,9 @@ transfer:
   # `direct` copies each page over the link; `staged` copies whole objects, and scatters or gathers
   # them on the GPU; `auto` chooses by the page size and by whether the worker is busy.
   path: auto
-  # `lossless` keeps bfloat16 in about 77% of its size, in every tier and over the link. Its kernels
-  # take time from a busy worker; see docs/performance.md.
+  # `lossless` keeps bfloat16 in about 77% of its size, in every tier and over PCIe. Its kernels take
+  # GPU time from a busy worker, so `auto` compresses only while the pool or PCIe is the limit. See
+  # docs/operating.md.
   codec: none
   # Threads that copy for workers without a GPU, in each direction. The default is one for each
   # core, up to 4.

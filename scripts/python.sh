@@ -2,9 +2,10 @@
 
 wheel_tools=(auditwheel==6.8.2 nanobind==3.1.0 patchelf==0.19.3.0 scikit-build-core==1.2.1 uv==0.13.15)
 test_requirements=(
-  grpcio==1.86.1 protobuf==7.37.1 pytest==9.2.0 pytest-timeout==2.4.0 transformers==5.25.1
-  vllm==0.35.0
+  grpcio==1.86.1 matplotlib==3.11.2 protobuf==7.37.1 pytest==9.2.0 pytest-timeout==2.4.0
+  transformers==5.25.1 vllm==0.35.0
 )
+older_vllm_releases=(0.33.0 0.34.0)
 
 wheel_bin=${cache_dir:?}/wheel/bin
 test_python=$PWD/build-wheel/venv/bin/python
@@ -39,4 +40,16 @@ test_wheel() {
   make_wheel
   install_wheel
   (cd tests/python && "$test_python" -m pytest "$@")
+}
+
+# An older release goes in front of the newest on the path, and uses that one's dependencies.
+test_engines() {
+  local tests=("$PWD"/tests/python/test_vllm_*.py) release
+  test_wheel "${tests[@]}" "$@"
+  for release in "${older_vllm_releases[@]}"; do
+    echo "run: testing with vLLM $release" >&2
+    "$wheel_bin/uv" --quiet pip install --python "$test_python" --no-deps \
+      --target "$cache_dir/vllm-$release" "vllm==$release"
+    (cd tests/python && PYTHONPATH=$cache_dir/vllm-$release "$test_python" -m pytest "${tests[@]}" "$@")
+  done
 }
