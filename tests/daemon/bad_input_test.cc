@@ -75,7 +75,7 @@ std::vector<Case<v1::AttachRequest>> BadAttachments() {
        [](auto& r) { r.mutable_regions(0)->mutable_memfd()->set_descriptor_index(99); }},
       {kInvalidArgument, "control_block: descriptor_index",
        [](auto& r) { r.mutable_control_block()->set_descriptor_index(99); }},
-      {kInvalidArgument, "mailbox has 65536 bytes",
+      {kInvalidArgument, "mailbox has 524288 bytes",
        [](auto& r) { *r.mutable_mailbox() = r.control_block(); }},
       {kInvalidArgument, "pidfd_index", [](auto& r) { r.set_pidfd_index(99); }},
       {kNotFound, "descriptor_ticket",
@@ -104,10 +104,10 @@ std::vector<Case<v1::Transfer>> BadTransfers() {
        [](auto& t) { t.set_keys(std::string(16 * 65537UL, 'k')); }},
       {kInvalidArgument, "transfer.timeout_ms", [](auto& t) { t.set_timeout_ms(~0U); }},
       {kInvalidArgument, "transfer.control.serial", [](auto& t) { t.mutable_control(); }},
-      {kOutOfRange, "transfer.control.entry is 1024",
+      {kOutOfRange, "transfer.control.entry is 8192",
        [](auto& t) {
          t.mutable_control()->set_serial(1);
-         t.mutable_control()->set_entry(1024);
+         t.mutable_control()->set_entry(8192);
        }},
       {kCancelled, "revoked", [](auto& t) { t.mutable_control()->set_serial(1); }},
       {kInvalidArgument, "transfer.attachment has 0 bytes", [](auto& t) { t.clear_attachment(); }},

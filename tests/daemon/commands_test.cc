@@ -338,12 +338,12 @@ TEST_P(CliCommands, ConfigShowGivesEffectiveValuesAndNoSecret) {
 TEST_P(CliCommands, DoctorAndVersionAskTheDaemonIfThereIsOne) {
   PrepareDaemon("16MiB", "gpu_pool.staging_size: 100MiB");
   EXPECT_EQ(CliJson({"version"})["daemon_version"], nullptr);
-  EXPECT_THAT(Cli({"doctor"}), Exits(0, "must leave about 864 MiB free"));
+  EXPECT_THAT(Cli({"doctor"}), Exits(0, "must leave about 564 MiB free"));
   Must(daemon().Start());
   EXPECT_EQ(CliJson({"version"})["daemon_version"], KVDEPOT_VERSION);
 
   const Json report = CliJson({"doctor"});
-  EXPECT_EQ(report["gpu_bytes_to_leave"].get<uint64_t>() >> 20, 700);
+  EXPECT_EQ(report["gpu_bytes_to_leave"].get<uint64_t>() >> 20, 400);
   std::map<std::string, std::string> results;
   for (const Json& finding : report["findings"]) results[finding["check"]] = finding["result"];
   EXPECT_EQ(results["host IPC"] + results["memory"] + results["socket"], "okokok");

@@ -128,7 +128,7 @@ TEST_P(CliMonitoring, ADrainedDaemonIsAliveButNotReady) {
 }
 
 TEST_P(CliMonitoring, AJsonLogHasOneObjectALine) {
-  StartDaemon("1MiB", "log: {format: json, level: debug}");
+  StartDaemon("4MiB", "log: {format: json, level: debug}");
   NewWorkerOf("", "say \"hi\"\n\\").Store(PromptKeys(1, 1));
   const std::string log = daemon().process().errors();
   std::set<std::string> levels;
