@@ -123,9 +123,9 @@ def test_a_missing_daemon_is_a_miss_until_it_returns(daemon):
 
 
 def test_a_flood_of_unique_prompts_never_blocks_and_what_is_shed_is_counted(daemon):
-    cache = noise((2, 4, 16, 32, 1024), torch.bfloat16, "cpu")  # 2 MiB a block.
+    cache = noise((2, 4, 16, 4, 1024), torch.bfloat16, "cpu")  # 256 KiB a block.
     groups = [EngineGroup([Layer("only", cache, AXES)], 16)]
-    prompts = [kvdepot.keys_from_tokens([number] * 64, 16) for number in range(800)]
+    prompts = [kvdepot.keys_from_tokens([number] * 64, 16) for number in range(4000)]
     with Client(MODEL, groups, socket=daemon.socket) as client:
         client.wait_until_attached(30)
         with daemon.frozen():  # No store can end, so a call that waited would hang.
