@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from .shapes import SHAPES
 from .systems import Setting, start_kvdepot
@@ -125,8 +126,13 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "WARNING"}
     from vllm.config import KVTransferConfig
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
 
     with ExitStack() as cleanup:
+        # On x86 vLLM insists on a Triton that PyPI lacks, though no kernel runs here.
+        other = patch.object(CpuPlatform, "get_cpu_architecture", return_value=CpuArchEnum.OTHER)
+        cleanup.enter_context(other)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         setting = Setting(512 << 20, 1, folder / "daemon.log", cleanup)
         transfer = KVTransferConfig(
