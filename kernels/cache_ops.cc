@@ -87,6 +87,15 @@ void Lower(const Half& half, const std::byte* packed, Strips& strips) {
   }
 }
 
+// Whether each of the second strip's runs follows one of the first's, on both sides. That is so
+// when MLA's two parts are slices of one tensor. Requires that nothing is converted.
+bool Continues(const Strip& first, const Strip& second) {
+  return second.paged == first.paged + first.run_bytes &&
+         second.packed_offset == first.packed_offset + first.run_bytes &&
+         std::tie(second.runs, second.paged_strides, second.packed_strides) ==
+             std::tie(first.runs, first.paged_strides, first.packed_strides);
+}
+
 absl::Status Copy(Direction direction, const std::array<Half, 2>& halves,
                   std::span<const int64_t> slots, Executor executor) {
   const Half& model = halves.front();
@@ -98,6 +107,10 @@ absl::Status Copy(Direction direction, const std::array<Half, 2>& halves,
     if (!slots.empty() && !IsEmpty(half.cache)) Lower(half, packed, strips);
   }
   if (strips.empty()) return absl::OkStatus();
+  if (strips.size() == 2 && !Quantises(model) && Continues(strips.front(), strips.back())) {
+    strips.front().run_bytes += strips.back().run_bytes;
+    strips.pop_back();
+  }
 
   const auto block_size = static_cast<uint32_t>(model.cache.sizes[1]);
   PagedCopy copy{.strips = strips,

@@ -151,6 +151,14 @@ TEST_P(KernelsCache, MlaJoinsALatentAndARotaryPart) {
         arena.Add<2>(wide, {tokens, latent}, {0, 1}, ragged),
         arena.Add<2>(wide, {tokens, rotary}, {0, 1}, ragged),
         arena.Add<3>(RandomCache(arena, wide), {3, 8, latent + rotary}, {0, 1, 2}, ragged)};
+    if (seed % 3 == 0 && tokens > 0 && rotary > 0) {  // Both parts are slices of one tensor.
+      const View<2> both = arena.Add<2>(wide, {tokens, latent + rotary}, {0, 1}, ragged);
+      copy.latent = {both.data, wide, {tokens, latent}, both.strides};
+      copy.rotary = {static_cast<std::byte*>(both.data) + latent * both.strides[1] * BytesOf(wide),
+                     wide,
+                     {tokens, rotary},
+                     both.strides};
+    }
     const Ids slots = RandomSlots(arena, 24, tokens);
     const std::vector<float> scale = RandomScales(arena, copy.cache.element, 1);
     copy.slots = arena.Add(slots);
