@@ -13,12 +13,15 @@ from .process import HOST, Process, free_port, is_listening
 from .shapes import Shape
 from .systems import Setting, System
 
-# Full CUDA graphs for decoding, and no torch.compile, which takes minutes for each engine.
+# As by default, decoding runs in full CUDA graphs and short prefills in piecewise ones. Without the
+# latter, the CPU's time for launching kernels hides all that an offloader does. Breakable graphs
+# need no torch.compile, which takes minutes for each engine.
 _COMPILATION = {
     "mode": 0,
-    "cudagraph_mode": "FULL_DECODE_ONLY",
-    "cudagraph_capture_sizes": [1, 2, 4, 6, 8, 16, 32, 48, 64, 128, 192, 256],
+    "cudagraph_mode": "FULL_AND_PIECEWISE",
+    "cudagraph_capture_sizes": [1, 2, 4, 6, 8, 16, 32, 48, 64, 96, 128, 192, 256],
 }
+_BREAKABLE_GRAPHS = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Deployment:
             connector = ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
             log = plan.logs / f"{self._name}.{number}.log"
             all_flags = [*flags, *connector, *plan.more_flags]
-            self.engines.append(Engine(plan.model, all_flags, self.system.environment, log))
+            environment = {**_BREAKABLE_GRAPHS, **self.system.environment}
+            self.engines.append(Engine(plan.model, all_flags, environment, log))
 
     def wait_until_ready(self) -> None:
         for engine in self.engines:

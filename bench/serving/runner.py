@@ -23,7 +23,7 @@ from .systems import System
 from .workloads import Workload
 
 # What an engine takes besides weights and KV, with room for an offloader's own process.
-_ENGINE_GPU_BYTES = 3 << 30
+_ENGINE_GPU_BYTES = 4 << 30
 _ENGINE_HOST_BYTES = 5 << 30
 _CHECKED_DOCUMENTS = (0, 7, 15)
 

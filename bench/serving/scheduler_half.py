@@ -34,6 +34,7 @@ class Loop:
 
     def __init__(self, model: Path, transfer: Any, requests: int, tokens: int) -> None:
         import torch
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
         from vllm.engine.arg_utils import EngineArgs
         from vllm.utils.hashing import sha256
         from vllm.v1.core import kv_cache_planning as planning
@@ -43,7 +44,7 @@ class Loop:
         from vllm.v1.kv_cache_interface import AttentionSpec
         from vllm.v1.structured_output import StructuredOutputManager
 
-        from kvdepot.vllm import connector
+        from kvdepot.vllm.connector import KvdepotConnector
 
         blocks = requests * (tokens // _BLOCK_TOKENS + 1) + 1
         config = EngineArgs(
@@ -64,9 +65,7 @@ class Loop:
         groups = planning.get_global_kv_cache_groups(config, layers)
         (cache,) = planning.get_kv_cache_configs(config, layers, [1 << 40], groups)
 
-        self.rank = connector.KvdepotConnector(
-            copy.copy(config), connector.KVConnectorRole.WORKER, cache
-        )
+        self.rank = KvdepotConnector(copy.copy(config), KVConnectorRole.WORKER, cache)
         self.rank.register_kv_caches({"layer": torch.zeros(blocks, 1, _BLOCK_TOKENS, 2).half()})
         self.rank.on_kv_cache_ready()
         structured = StructuredOutputManager(config)
@@ -135,9 +134,8 @@ def main() -> None:
         cleanup.enter_context(other)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         setting = Setting(512 << 20, 1, folder / "daemon.log", cleanup)
-        transfer = KVTransferConfig(
-            **start_kvdepot(setting, "--host-pool-max-objects=1000000")() or {}
-        )
+        options: Any = start_kvdepot(setting, "--host-pool-max-objects=1000000")()
+        transfer = KVTransferConfig(**options)
         loop = Loop(
             SHAPES["tiny"].save_config(folder), transfer, arguments.requests, arguments.tokens
         )

@@ -79,9 +79,10 @@ class Scopes:
             )
             weights = self._run
         elif with_former:
+            speculation = config.speculative_config
             former_weights = settings.revision or _identify(
                 config,
-                config.speculative_config and config.speculative_config.draft_model_config,
+                speculation.draft_model_config if speculation else None,
                 lambda model: _former_keys.commit_of(model) or digest(Path(model.model)),
             )
             former = _hash(former_weights, _former_keys.options_of(config))
