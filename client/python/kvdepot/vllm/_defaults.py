@@ -15,7 +15,7 @@ _log = logging.getLogger("vllm.kvdepot")
 
 
 def preferred_layout(config: VllmConfig) -> str | None:
-    """With BLNHC a block holds all its layers in one piece, which DMA moves without a kernel.
+    """With BLNHC a block holds all its layers in one piece, which DMA can move in one copy.
 
     A page is the same as in vLLM's default, LBNHC, so the two layouts share what they store. Where
     that is not the default, or the layers are not all alike, the choice is left to vLLM. So it is
