@@ -3,7 +3,7 @@
 wheel_tools=(auditwheel==6.8.2 nanobind==3.1.0 patchelf==0.19.3.0 scikit-build-core==1.2.1 uv==0.13.15)
 test_requirements=(
   grpcio==1.86.1 matplotlib==3.11.2 protobuf==7.37.1 pytest==9.2.0 pytest-timeout==2.4.0
-  transformers==5.25.1 vllm==0.35.0
+  transformers==5.25.1 types-psutil==7.2.2.20261217 vllm==0.35.0
 )
 older_vllm_releases=(0.33.0 0.34.0)
 

@@ -1,5 +1,6 @@
 """Hits that are loaded under the forward pass, with vLLM's scheduler and the pretend model."""
 
+import itertools
 import random
 
 import pytest
@@ -236,10 +237,10 @@ def test_random_traffic_with_failures(start, start_engine, daemon, monkeypatch, 
     chance = random.Random(7)
     engine = start(layers, blocks=60, **options)
     engine.may_misread = True
-    load = kvdepot.Client.load
+    load, calls = kvdepot.Client.load, itertools.count(1)
 
     def unreliable(client, keys, *arguments, **named):
-        lost = chance.random() < 0.2
+        lost = next(calls) % 5 == 0
         return load(client, [key[::-1] if lost else key for key in keys], *arguments, **named)
 
     requests, aborted = [], []

@@ -101,6 +101,8 @@ class Engine:
         config.cache_config.kv_cache_layout = layout
         config.cache_config.num_gpu_blocks = blocks
         config.cache_config.mamba_block_size = BLOCK
+        if not releases.HAS_MANAGERS:  # vLLM sets this when it knows the model to be a hybrid.
+            config.cache_config.mamba_cache_mode = "align"
         self._depth = config.max_concurrent_batches
 
         caches = _plan(config, layers)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kvdepot import Client, EngineGroup, Namespace
 from kvdepot._startup import log
 from kvdepot.vllm import _former_keys, _releases
-from kvdepot.vllm._groups import Group, cached_groups
+from kvdepot.vllm._groups import Group, block_tokens_of, cached_groups
 from kvdepot.vllm._layout import engine_groups
 from kvdepot.vllm._scopes import run_of
 from kvdepot.vllm._settings import Settings
@@ -124,7 +124,7 @@ class Attachment:
 
 
 def _chunk_tokens(cache: KVCacheConfig, groups: Sequence[Group], chosen: int) -> int:
-    unit = math.lcm(*(group.block_size for group in cache.kv_cache_groups))
+    unit = math.lcm(*(block_tokens_of(group) for group in cache.kv_cache_groups))
     # vLLM would free the start of a longer chunk before the end had been computed.
     windows = [needs.window_tokens for group in groups for needs in group.needs]
     most = max(min(filter(None, windows), default=65536), unit)

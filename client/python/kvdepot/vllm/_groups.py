@@ -77,6 +77,11 @@ def cached_groups(config: Any) -> list[Group]:
     return [_read(index, groups[index]) for index in indexes]
 
 
+def block_tokens_of(group: Any) -> int:
+    """Of one of vLLM's groups, cached or not."""
+    return int((group if hasattr(group, "manager_config") else group.kv_cache_spec).block_size)
+
+
 def _read(index: int, group: Any) -> Group:
     if hasattr(group, "manager_config"):
         needs = _needs_of_manager(group.manager_config)
