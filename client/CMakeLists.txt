@@ -1,7 +1,7 @@
 kvdepot_library(client
   SOURCES cpp/admin.cc cpp/client.cc cpp/connection.cc cpp/control_block.cc
-          cpp/descriptor_channel.cc cpp/keys.cc cpp/operation.cc cpp/registration.cc
-          cpp/shared_memory.cc
+          cpp/descriptor_channel.cc cpp/fork_guard.cc cpp/keys.cc cpp/operation.cc
+          cpp/registration.cc cpp/shared_memory.cc
   CUDA_SOURCES cpp/gpu_export.cc
   NO_CUDA_SOURCES cpp/no_gpu_export.cc
   LINKS kvdepot_common kvdepot_proto absl::flat_hash_set absl::leak_check)

@@ -1,6 +1,7 @@
 #include "kvdepot/client.h"
 
 #include "client/cpp/connection.h"
+#include "client/cpp/fork_guard.h"
 #include "client/cpp/operation_state.h"
 #include "common/hash.h"
 #include "common/limits.h"
@@ -200,6 +201,7 @@ class Client::Impl {
 };
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Create(const ClientOptions& options) {
+  KVD_RETURN_IF_ERROR(client::CheckNotForked());
   KVD_RETURN_IF_ERROR(CheckTimeout("lookup_timeout", options.lookup_timeout));
   KVD_ASSIGN_OR_RETURN(client::Registration registration, client::Registration::Create(options));
   return std::unique_ptr<Client>(
@@ -208,10 +210,18 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(const ClientOptions& opti
 
 Client::Client(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
-Client::~Client() = default;
+Client::~Client() {
+  // It would wait for threads that only the parent has, and end the parent's attachment.
+  if (!client::CheckNotForked().ok()) std::ignore = impl_.release();
+}
 
 absl::Status Client::WaitUntilAttached(std::chrono::milliseconds timeout) const {
-  return impl_->connection().WaitUntilAttached(absl::FromChrono(timeout));
+  AttachWaitEndsWithin(timeout);
+  return impl_->connection().link().status();
+}
+
+bool Client::AttachWaitEndsWithin(std::chrono::milliseconds time) const {
+  return impl_->connection().WaitUntilSettled(absl::FromChrono(time));
 }
 
 uint32_t Client::chunk_tokens() const { return impl_->chunk_tokens(); }

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "client/cpp/channel.h"
+#include "client/cpp/fork_guard.h"
 #include "common/mailbox.h"
 #include "common/status.h"
 
@@ -57,6 +58,7 @@ Connection::~Connection() {
 }
 
 absl::StatusOr<std::shared_ptr<Link>> Connection::link() const {
+  KVD_RETURN_IF_ERROR(CheckNotForked());
   const absl::MutexLock lock(&mutex_);
   return link_;
 }
@@ -69,10 +71,10 @@ bool Connection::IsSettled() const {
   return link_.ok() || IsInvalid() || absl::IsPermissionDenied(link_.status());
 }
 
-absl::Status Connection::WaitUntilAttached(absl::Duration timeout) const {
+bool Connection::WaitUntilSettled(absl::Duration timeout) const {
+  if (!CheckNotForked().ok()) return true;
   const absl::MutexLock lock(&mutex_);
-  mutex_.AwaitWithTimeout(absl::Condition(this, &Connection::IsSettled), timeout);
-  return link_.status();
+  return mutex_.AwaitWithTimeout(absl::Condition(this, &Connection::IsSettled), timeout);
 }
 
 void Connection::Run() {

@@ -31,7 +31,8 @@ class Connection {
 
   // The current link, or why there is none.
   absl::StatusOr<std::shared_ptr<Link>> link() const;
-  absl::Status WaitUntilAttached(absl::Duration timeout) const;
+  // Returns whether it has attached or been refused within the timeout.
+  bool WaitUntilSettled(absl::Duration timeout) const;
 
  private:
   void Run();

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <thread>
 
+#include "client/cpp/fork_guard.h"
 #include "client/cpp/operation_state.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -19,26 +20,39 @@ absl::Status BrokenDependency(const absl::Status& load) {
 
 }  // namespace
 
+std::shared_ptr<client::OperationState> Operation::state() const {
+  const absl::Status status = client::CheckNotForked();
+  if (status.ok()) return state_;
+  auto failed = std::make_shared<client::OperationState>(state_->load_chunks());
+  failed->Fail(status);
+  return failed;
+}
+
 bool Operation::WaitFor(std::chrono::nanoseconds time) const {
-  return state_->WaitFor(absl::FromChrono(time));
+  return state()->WaitFor(absl::FromChrono(time));
 }
 
 Outcome Operation::Wait() const {
-  state_->WaitFor(absl::InfiniteDuration());
-  return state_->outcome();
+  state()->WaitFor(absl::InfiniteDuration());
+  return state()->outcome();
 }
 
 bool Operation::WaitForLayer(uint32_t layer) const {
-  return state_->WaitForLayers(LayersUpTo(layer));
+  state()->WaitForLayers(LayersUpTo(layer), absl::InfiniteDuration());
+  return !state()->HasFailed();
+}
+
+bool Operation::LayerWaitEndsWithin(uint32_t layer, std::chrono::nanoseconds time) const {
+  return state()->WaitForLayers(LayersUpTo(layer), absl::FromChrono(time));
 }
 
 absl::Status Operation::EnqueueWaitForLayer(uint32_t layer, CUstream_st* stream) const {
-  return state_->EnqueueWait(LayersUpTo(layer), stream);
+  return state()->EnqueueWait(LayersUpTo(layer), stream);
 }
 
-ChunkRange Operation::Cancel() const { return state_->Cancel(); }
+ChunkRange Operation::Cancel() const { return state()->Cancel(); }
 
-bool Operation::slot_buffers_free() const { return state_->SlotBuffersFree(); }
+bool Operation::slot_buffers_free() const { return state()->SlotBuffersFree(); }
 
 namespace client {
 
@@ -76,14 +90,21 @@ absl::Status OperationState::AddDependent(std::shared_ptr<OperationState> store)
   return absl::OkStatus();
 }
 
-bool OperationState::WaitForLayers(uint32_t layers) {
+bool OperationState::WaitForLayers(uint32_t layers, absl::Duration time) {
   constexpr absl::Duration kPause = absl::Microseconds(50);  // The daemon's count wakes nobody.
+  const absl::Time deadline = absl::Now() + time;
   const absl::MutexLock lock(&mutex_);
   // Until there is an outcome, only the daemon moves the count.
   while (!outcome_ && !block_->entry(turn_.entry).HasReached(turn_.serial, layers)) {
+    if (absl::Now() >= deadline) return false;
     mutex_.AwaitWithTimeout(absl::Condition(this, &OperationState::HasOutcome), kPause);
   }
-  return !outcome_ || outcome_->status.ok();
+  return true;
+}
+
+bool OperationState::HasFailed() const {
+  const absl::MutexLock lock(&mutex_);
+  return outcome_ && !outcome_->status.ok();
 }
 
 absl::Status OperationState::EnqueueWait(uint32_t layers, CUstream_st* stream) {

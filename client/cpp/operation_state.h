@@ -31,10 +31,12 @@ class OperationState {
   ChunkRange Cancel();
   bool WaitFor(absl::Duration time);
   Outcome outcome() const;
+  bool HasFailed() const;
   bool SlotBuffersFree() const;
+  size_t load_chunks() const { return load_chunks_; }
 
-  // Both are about a load's first `layers`.
-  bool WaitForLayers(uint32_t layers);
+  // Both wait for a load's first `layers`, or its outcome. The first is false if time runs out.
+  bool WaitForLayers(uint32_t layers, absl::Duration time);
   absl::Status EnqueueWait(uint32_t layers, CUstream_st* stream);
 
   // Returns whether there is an outcome, having taken it from the daemon's receipt if need be.

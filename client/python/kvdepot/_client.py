@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Self
 
 from kvdepot import _native
 from kvdepot._layout import EngineGroup, describe, in_order, tensors_of
-from kvdepot._results import DaemonInfo, Lookup, Operation, patience
+from kvdepot._results import DaemonInfo, Lookup, Operation
+from kvdepot._waiting import wait_until
 
 if TYPE_CHECKING:
     import torch
@@ -126,7 +127,8 @@ class Client:
 
     def wait_until_attached(self, timeout: float = 10.0) -> None:
         """Raises `Error` with the reason if it is not; early, if the daemon refuses the layout."""
-        self._client.wait_until_attached(patience(timeout))
+        wait_until(self._client.attach_wait_ends_within, timeout)
+        self._client.wait_until_attached(0.0)
 
     def lookup(self, keys: Sequence[bytes], *, second_try: bool = False) -> Lookup:
         """Finds and leases the longest usable prefix. Leave out chunks that the engine holds.

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvdepot import _native
 from kvdepot._error import Error
-
-
-def patience(seconds: float) -> float:
-    """Infinity would overflow the C++ clocks, and so not wait at all."""
-    return min(float(seconds), 1e9)
+from kvdepot._waiting import wait_until
 
 
 @dataclass(frozen=True)
@@ -57,9 +54,10 @@ class Lookup:
 
     def done(self, timeout: float = 0.0) -> bool:
         """Whether it has ended, or does so within `timeout` seconds. It goes on either way."""
-        return self._lookup.wait_for(patience(timeout))
+        return wait_until(self._lookup.wait_for, timeout)
 
     def wait(self) -> Hit:
+        wait_until(self._lookup.wait_for)
         return Hit(*self._lookup.result())
 
 
@@ -84,11 +82,10 @@ class Operation:
 
     def done(self, timeout: float = 0.0) -> bool:
         """Whether it has ended, or does so within `timeout` seconds. It goes on either way."""
-        return self._operation.wait_for(patience(timeout))
+        return wait_until(self._operation.wait_for, timeout)
 
     def wait(self) -> Outcome:
-        while not self.done(timeout=0.5):
-            pass  # Lets Python handle a KeyboardInterrupt.
+        wait_until(self._operation.wait_for)
         return Outcome(*self._operation.result())
 
     def wait_for_layer(self, layer: str | int) -> None:
@@ -101,7 +98,7 @@ class Operation:
         if not 0 <= index < len(self._layers):
             raise ValueError(f"this operation loads no layer {layer!r}")
         if (stream := self._current_stream()) is None:
-            self._operation.wait_for_layer(index)
+            wait_until(partial(self._operation.layer_wait_ends_within, index))
         else:
             self._operation.enqueue_wait_for_layer(index, stream)
 

@@ -165,7 +165,7 @@ void BindResults(nb::module_& module) {
       });
   nb::class_<Operation>(module, "Operation")
       .def("wait_for", &Operation::WaitFor, ReleaseGil())
-      .def("wait_for_layer", &Operation::WaitForLayer, ReleaseGil())
+      .def("layer_wait_ends_within", &Operation::LayerWaitEndsWithin, ReleaseGil())
       .def("enqueue_wait_for_layer",
            [](const Operation& self, uint32_t layer, uintptr_t stream) {
              RaiseIfError(WithoutGil(
@@ -203,6 +203,10 @@ void BindClient(nb::module_& module) {
            [](const ClosableClient& self, Milliseconds timeout) {
              RaiseIfError(
                  self.Use([&](Client& client) { return client.WaitUntilAttached(timeout); }));
+           })
+      .def("attach_wait_ends_within",
+           [](const ClosableClient& self, Milliseconds time) {
+             return self.Use([&](Client& client) { return client.AttachWaitEndsWithin(time); });
            })
       .def("daemon_info",
            [](const ClosableClient& self) -> nb::object {

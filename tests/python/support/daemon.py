@@ -41,6 +41,10 @@ class Daemon:
         self._process = subprocess.Popen(command)
         eventually(self._is_ready, seconds=120)
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def stop(self):
         """A clean stop writes the pool to the lower tiers."""
         self._process.terminate()

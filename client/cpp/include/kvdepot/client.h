@@ -102,10 +102,12 @@ struct StoreRequest {
 
 // One rank's or scheduler's attachment. It attaches in the background, and again whenever the
 // daemon has gone and come back; meanwhile lookups miss and transfers fail, both at once. No call
-// but the destructor and WaitUntilAttached waits for the daemon. Thread-safe.
+// but the destructor and the two waits below waits for the daemon. Thread-safe.
+//
+// In a process that was forked while a client was open, every client and operation fails at once.
 class Client {
  public:
-  // Fails only if the memory cannot be exported, or the timeout is out of range.
+  // Fails only if the memory cannot be exported, the timeout is out of range, or after such a fork.
   static absl::StatusOr<std::unique_ptr<Client>> Create(const ClientOptions& options);
 
   // Cancels what is pending, and gives the daemon two seconds to let go of the memory.
@@ -113,6 +115,8 @@ class Client {
 
   // Returns why it is not attached; early, if the daemon has refused the options or this user.
   absl::Status WaitUntilAttached(std::chrono::milliseconds timeout) const;
+  // Waits as that does, and returns false if the time ran out. It is for waiting in slices.
+  bool AttachWaitEndsWithin(std::chrono::milliseconds time) const;
 
   // Tokens under one key.
   uint32_t chunk_tokens() const;
@@ -136,7 +140,7 @@ class Client {
 
   explicit Client(std::unique_ptr<Impl> impl);
 
-  const std::unique_ptr<Impl> impl_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace kvdepot

@@ -46,6 +46,8 @@ class Operation {
   // Waits until a load has written this layer of Layout::layers and all before it, and returns
   // false if it has failed instead. Unless the load is `by_layer`, all layers come at its end.
   bool WaitForLayer(uint32_t layer) const;
+  // Waits as that does, and returns false if the time ran out. It is for waiting in slices.
+  bool LayerWaitEndsWithin(uint32_t layer, std::chrono::nanoseconds time) const;
   // Makes a CUDA stream wait for the same, and returns at once. A load that fails, also by the
   // daemon's death or by its timeout, lets the stream go on; so check the outcome before using
   // what the stream computed.
@@ -62,6 +64,9 @@ class Operation {
   friend class Client;
 
   explicit Operation(std::shared_ptr<client::OperationState> state) : state_(std::move(state)) {}
+
+  // After a fork, one that has failed stands in for the parent's.
+  std::shared_ptr<client::OperationState> state() const;
 
   std::shared_ptr<client::OperationState> state_;
 };
