@@ -34,27 +34,47 @@ sigset_t PrepareProcess() {
   return stop_signals;
 }
 
+// Returns on a signal to stop, or with an error once the sockets are gone.
+absl::Status AwaitStop(const sigset_t& stop_signals, const service::SocketFiles& files) {
+  constexpr timespec kCheckPeriod{.tv_sec = 1};
+  while (true) {
+    const int signal = sigtimedwait(&stop_signals, nullptr, &kCheckPeriod);
+    KVD_RETURN_IF_ERROR(files.CheckIntact());
+    if (signal < 0) continue;
+    spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
+    return absl::OkStatus();
+  }
+}
+
+void FlushBeforeExit(depot::Depot& depot, std::chrono::milliseconds timeout) {
+  const absl::Status flushed = depot.Flush([](const depot::Milestone& /*unused*/) { return true; },
+                                           absl::Now() + absl::FromChrono(timeout));
+  if (!flushed.ok()) spdlog::warn("{}", MessageOf(flushed));
+}
+
 absl::Status Serve(const config::Settings& settings) {
   const sigset_t stop_signals = PrepareProcess();
   service::StartLogging(settings.log_level, settings.log_format);
-  KVD_ASSIGN_OR_RETURN(const auto files,
-                       service::SocketFiles::Claim(settings.socket, settings.access));
+  KVD_ASSIGN_OR_RETURN(auto files, service::SocketFiles::Claim(settings.socket, settings.access));
   KVD_ASSIGN_OR_RETURN(const auto depot, depot::Depot::Create(settings.depot));
   for (const auto& [name, tenant] : settings.tenants) depot->SetQuota(name, tenant.quota_bytes);
   KVD_ASSIGN_OR_RETURN(auto server, service::Server::Start(settings, *depot));
+  files->Remember();
   spdlog::info("kvdepotd {} is serving at {}, with a host pool of {} and {} on each GPU in use",
                KVDEPOT_VERSION, Quote(settings.socket), FormatBytes(settings.depot.host_pool_bytes),
                FormatBytes(settings.depot.transfer.gpu_staging_bytes +
                            settings.depot.transfer.gpu_cache_bytes));
 
-  int signal = 0;
-  sigwait(&stop_signals, &signal);
-  spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
+  if (const absl::Status lost = AwaitStop(stop_signals, *files); !lost.ok()) {
+    spdlog::error("{}", MessageOf(lost));
+    depot->Close();
+    FlushBeforeExit(*depot, settings.depot.flush_timeout);
+    files.reset();
+    // As gRPC shuts down, it deletes whatever is at its sockets' paths, another daemon's too.
+    std::_Exit(kExitFailure);
+  }
   server.reset();
-  const absl::Status flushed =
-      depot->Flush([](const depot::Milestone& /*milestone*/) { return true; },
-                   absl::Now() + absl::FromChrono(settings.depot.flush_timeout));
-  if (!flushed.ok()) spdlog::warn("{}", MessageOf(flushed));
+  FlushBeforeExit(*depot, settings.depot.flush_timeout);
   return absl::OkStatus();
 }
 

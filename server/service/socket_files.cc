@@ -45,6 +45,13 @@ absl::Status OpenToGroup(const std::string& path, std::optional<gid_t> group, co
       MessageOf(SystemError(fmt::format("cannot give {} to group {}", Quote(path), *group)))));
 }
 
+// Zeros if there is none. A socket's inode is not reused while it is open.
+std::pair<dev_t, ino_t> FileAt(const std::string& path) {
+  struct stat file {};
+  return lstat(path.c_str(), &file) == 0 ? std::pair(file.st_dev, file.st_ino)
+                                         : std::pair<dev_t, ino_t>();
+}
+
 absl::Status RemoveSocket(const std::string& path) {
   struct stat file {};
   if (lstat(path.c_str(), &file) != 0) return absl::OkStatus();
@@ -72,7 +79,24 @@ absl::StatusOr<std::unique_ptr<SocketFiles>> SocketFiles::Claim(const std::strin
 }
 
 SocketFiles::~SocketFiles() {
-  for (const std::string& path : SocketsAt(socket_)) RemoveSocket(path).IgnoreError();
+  for (const std::string& path : SocketsAt(socket_)) {
+    if (files_.empty() || FileAt(path) == files_[path]) RemoveSocket(path).IgnoreError();
+  }
+}
+
+void SocketFiles::Remember() {
+  for (const std::string& path : SocketsAt(socket_)) files_[path] = FileAt(path);
+}
+
+absl::Status SocketFiles::CheckIntact() const {
+  for (const auto& [path, file] : files_) {
+    if (FileAt(path) == file) continue;
+    return absl::FailedPreconditionError(fmt::format(
+        "the socket {} has been deleted or replaced, so nobody can reach this daemon; start it "
+        "again, with a --socket in a folder that nothing cleans up",
+        Quote(path)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status OpenSocketsToGroups(const std::string& socket, const config::Access& access) {

@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <map>
 #include <memory>
 #include <string>
 
@@ -17,8 +18,14 @@ class SocketFiles {
   // Makes the folder if need be, and removes stale sockets.
   static absl::StatusOr<std::unique_ptr<SocketFiles>> Claim(const std::string& socket,
                                                             const config::Access& access);
-  // Removes the sockets. The lock file stays, or two daemons could each lock a file of that name.
+  // Removes the sockets that are still its own. The lock file stays, or two daemons could each lock
+  // a file of that name.
   ~SocketFiles();
+
+  // Call it once the daemon listens. It notes which files the sockets are.
+  void Remember();
+  // Fails if one of them has since been deleted or replaced, so that nobody can connect to it.
+  absl::Status CheckIntact() const;
 
  private:
   SocketFiles(std::string socket, UniqueFd lock)
@@ -26,6 +33,7 @@ class SocketFiles {
 
   const std::string socket_;
   const UniqueFd lock_;
+  std::map<std::string, std::pair<dev_t, ino_t>> files_;  // By path.
 };
 
 // The sockets are made for their owner alone. Once they exist, this lets the groups in.

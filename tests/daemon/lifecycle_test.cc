@@ -86,6 +86,29 @@ TEST_P(FaultsLifecycle, TwentyKillsLeaveNothingInTheWayAndASecondDaemonIsRefused
   EXPECT_EQ(worker.Restore(keys), 8);
 }
 
+// Failure case 53. The first daemon is frozen, so that the second starts before it has noticed.
+TEST_P(FaultsLifecycle, ADaemonWhoseSocketsAreDeletedExitsAndLeavesTheNextOnesAlone) {
+  for (const bool is_stopped : {false, true}) {
+    PrepareDaemon();
+    const auto first = StartProgram({"kvdepotd", "--socket", socket(), "--host-pool-size=1MiB"});
+    ASSERT_TRUE(
+        Eventually([&] { return first->errors().find("is serving") != std::string::npos; }));
+    first->Signal(SIGSTOP);
+    for (const char* suffix : {"", ".fd", ".admin", ".lock"}) {
+      ASSERT_TRUE(std::filesystem::remove(socket() + suffix));
+    }
+    Must(daemon().Start());
+    if (is_stopped) first->Signal(SIGTERM);
+    first->Signal(SIGCONT);
+    EXPECT_THAT(Finish(*first), Exits(1, "has been deleted or replaced"));
+
+    Worker worker = NewWorker();
+    worker.Store(PromptKeys(1, 8));
+    EXPECT_EQ(worker.Restore(PromptKeys(1, 8)), 8);
+    EXPECT_EQ(Holdings().objects(), 8);
+  }
+}
+
 // Failure case 14. TiersHostPool checks the size of the pinned pieces.
 TEST_P(FaultsLifecycle, AVeryLargePoolServesAndStopsWhileItGrows) {
   const uint64_t memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
