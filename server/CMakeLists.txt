@@ -26,7 +26,8 @@ add_subdirectory(tiers)
 
 kvdepot_library(depot
   SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc
-          depot/operation.cc depot/registry.cc depot/store.cc depot/waiting_room.cc depot/write_back.cc
+          depot/operation.cc depot/recent_warnings.cc depot/registry.cc depot/store.cc
+          depot/waiting_room.cc depot/write_back.cc
           depot/lower/fetch.cc depot/lower/generations.cc depot/lower/lower_tier.cc
           depot/lower/lower_tiers.cc
   LINKS kvdepot_cache kvdepot_tiers kvdepot_transfer PkgConfig::prometheus)

@@ -21,6 +21,7 @@ add_executable(kvdepot-tests
   daemon/round_trip_test.cc
   daemon/shards_test.cc
   daemon/sharing_test.cc
+  daemon/shortage_test.cc
   daemon/slots_test.cc
   kernels/cache_ops_test.cc
   kernels/kernel_test.cc
@@ -36,6 +37,7 @@ add_executable(kvdepot-tests
   unit/hit_rate_test.cc
   unit/keys_test.cc
   unit/memory_test.cc
+  unit/object_table_test.cc
   unit/policy_test.cc
   unit/queue_test.cc
   unit/settings_test.cc
@@ -65,7 +67,7 @@ add_subdirectory(fuzz)
 add_subdirectory(sanitizers)
 add_subdirectory(tiers)
 
-# A suite's name starts with its area, which is its CTest label.
+# A suite's name starts with its area, which is its CTest label. Any other suite runs too.
 include(GoogleTest)
 set(timeout 300)
 if(KVDEPOT_SANITIZER)
@@ -79,7 +81,10 @@ foreach(area Cli Client Faults Kernels Layout Tiers)
   endif()
   gtest_discover_tests(kvdepot-tests TEST_FILTER "${area}*-${others}" NO_PRETTY_VALUES
     DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${label} TIMEOUT ${timeout})
+  string(APPEND labelled "${area}*:")
 endforeach()
+gtest_discover_tests(kvdepot-tests TEST_FILTER "-${labelled}" NO_PRETTY_VALUES
+  DISCOVERY_TIMEOUT 60 PROPERTIES LABELS other TIMEOUT ${timeout})
 gtest_discover_tests(kvdepot-tests TEST_FILTER "FaultsGpuMemory*" NO_PRETTY_VALUES
   DISCOVERY_TIMEOUT 60 PROPERTIES LABELS faults TIMEOUT ${timeout} RUN_SERIAL ON)
 

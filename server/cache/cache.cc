@@ -3,6 +3,11 @@
 #include <chrono>
 
 namespace kvdepot::cache {
+namespace {
+
+constexpr size_t kEvictionsAtOnce = 512;
+
+}  // namespace
 
 Pins& Pins::operator=(Pins&& other) noexcept {
   std::swap(cache_, other.cache_);
@@ -118,13 +123,23 @@ void Cache::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
     const absl::MutexLock lock(&mutex_);
     index_.SetQuota(tenant, bytes);
   }
-  while (true) {  // One object at a time, since there may be millions.
-    const absl::MutexLock lock(&mutex_);
-    const auto found = index_.tenants().find(tenant);
-    if (found == index_.tenants().end()) return;
-    const Tenant& over = found->second;
-    if (over.bytes <= over.quota_bytes.value_or(UINT64_MAX) || !index_.EvictOne(over)) return;
+  TrimToQuotas();
+}
+
+void Cache::TrimToQuotas() {
+  while (TrimSome()) LetOthersIn();
+}
+
+bool Cache::TrimSome() {
+  size_t evicted = 0;
+  const absl::MutexLock lock(&mutex_);
+  // A tenant with a quota stays in the index when its last object goes.
+  for (const auto& [name, tenant] : index_.tenants()) {
+    while (tenant.bytes > tenant.quota_bytes.value_or(UINT64_MAX) && index_.EvictOne(tenant)) {
+      if (++evicted == kEvictionsAtOnce) return true;
+    }
   }
+  return false;
 }
 
 GpuCache& Cache::AddGpuCache(memory::Extent memory) {
@@ -156,8 +171,10 @@ std::map<Key, Cache::Usage> Cache::UsageByNamespace() const {
 bool Cache::MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) {
   const uint64_t quota = tenant.quota_bytes.value_or(UINT64_MAX);
   if (bytes > quota) return false;
+  // A tenant that is far beyond its quota is left to TrimToQuotas, which lets others in.
+  const uint64_t least = tenant.bytes - std::min(tenant.bytes, 2 * bytes);
   while (tenant.bytes > quota - bytes) {
-    if (!index_.EvictOne(tenant)) return false;
+    if (tenant.bytes < least || !index_.EvictOne(tenant)) return false;
   }
   return true;
 }
@@ -172,8 +189,10 @@ void Cache::MakeRoomInPool(uint64_t bytes) {
 
 std::optional<memory::Allocation> Cache::Allocate(uint64_t bytes, int node) {
   if (bytes > allocator_.capacity()) return std::nullopt;
-  while (true) {
-    std::optional<memory::Allocation> allocation = allocator_.Allocate(bytes, node);
+  for (size_t evicted = 0;; ++evicted) {
+    // Small objects may have to go by the million before they leave a long hole.
+    std::optional<memory::Allocation> allocation =
+        allocator_.Allocate(bytes, node, /*use_any_hole=*/evicted >= kEvictionsAtOnce);
     if (allocation || !index_.EvictOne()) return allocation;
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/synchronization/mutex.h>
+#include <absl/time/clock.h>
 
 #include <span>
 #include <vector>
@@ -95,6 +96,8 @@ class Cache {
   // From now on the tenant's stores evict its own objects to stay within `bytes`. So does this, as
   // far as they can go.
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
+  // Evicts what tenants hold beyond their quotas, as far as it can go. Slow.
+  void TrimToQuotas();
 
   // It lives as long as this cache.
   GpuCache& AddGpuCache(memory::Extent memory);
@@ -117,12 +120,19 @@ class Cache {
   friend class Sweep;
   friend class Writer;
 
+  // For long work, between two steps under the lock. The lock is not fair: without a pause, the
+  // work would take it again before any thread that is waiting for it had woken.
+  static void LetOthersIn() { absl::SleepFor(absl::Microseconds(50)); }
+
   // These evict until there is room, or nothing more can go; but not for more than could ever fit.
   bool MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool MakeRoomInIndex() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void MakeRoomInPool(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<memory::Allocation> Allocate(uint64_t bytes, int node)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Evicts a few objects of tenants that are beyond their quotas. Returns whether any are left.
+  bool TrimSome() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Begins a use of the cache, and returns its time.
   uint64_t Tick() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

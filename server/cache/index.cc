@@ -38,7 +38,7 @@ Object& Index::Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind) {
   shelf.bytes += object->stored_bytes();
   shelf.tenant.bytes += object->stored_bytes();
   events_.Add(Event::Kind::kStored, *object);
-  return **shelf.objects.insert(std::move(object)).first;
+  return shelf.objects.Insert(std::move(object));
 }
 
 void Index::Pin(Object& object, uint64_t now) {
@@ -110,8 +110,7 @@ void Index::Erase(Object& object) {
   --objects_;
   shelf.bytes -= object.stored_bytes();
   shelf.tenant.bytes -= object.stored_bytes();
-  shelf.objects.erase(shelf.objects.find(object.key_));
-  if (shelf.objects.size() < shelf.objects.capacity() / 16) shelf.objects.rehash(0);
+  shelf.objects.Erase(object);
   DropIfUnused(shelf);
 }
 

@@ -13,21 +13,40 @@ absl::Status Unknown(uint64_t id) {
                   id));
 }
 
+// How much of the nearer of the two limits this is; at the limit, kLeasedObjects.
+size_t ShareOfLimits(size_t leases, size_t objects) {
+  return std::max(leases * (limits::kLeasedObjects / limits::kLeases), objects);
+}
+
 }  // namespace
 
-absl::StatusOr<uint64_t> LeaseTable::Grant(const Holder& holder, std::vector<Pins> ranks,
-                                           Clock::time_point now) {
+absl::StatusOr<uint64_t> LeaseTable::Grant(const std::string& tenant, const Holder& holder,
+                                           std::vector<Pins> ranks, Clock::time_point now,
+                                           absl::FunctionRef<void(const std::string&)> on_revoked) {
   Lease lease{.taker = holder, .expiry = now + lifetime_};
   size_t objects = 0;
   for (uint32_t rank = 0; rank < ranks.size(); ++rank) {
     objects += ranks[rank].size();
     lease.shares.emplace(rank, std::make_shared<Pins>(std::move(ranks[rank])));
   }
-  if (leases_.size() >= limits::kLeases || leased_objects_ + objects > limits::kLeasedObjects) {
-    return absl::ResourceExhaustedError(
-        fmt::format("{} leases hold {} objects, which is the limit; release unused leases",
-                    leases_.size(), leased_objects_));
+  const auto share_of = [](const Tenants::value_type& each) {
+    return ShareOfLimits(each.second.leases.size(), each.second.objects);
+  };
+  const auto own = tenants_.find(tenant);
+  const size_t wanted = (own == tenants_.end() ? 0 : share_of(*own)) + ShareOfLimits(1, objects);
+  while (ShareOfLimits(leases_.size() + 1, leased_objects_ + objects) > limits::kLeasedObjects) {
+    const auto largest = std::ranges::max_element(tenants_, {}, share_of);
+    if (largest == tenants_.end() || share_of(*largest) <= wanted) {
+      return absl::ResourceExhaustedError(
+          fmt::format("{} leases hold {} objects, which is the limit; release unused leases",
+                      leases_.size(), leased_objects_));
+    }
+    on_revoked(largest->first);
+    Erase(leases_.find(*largest->second.leases.begin()));
   }
+  lease.tenant = tenants_.try_emplace(tenant).first;
+  lease.tenant->second.leases.insert(next_id_);
+  lease.tenant->second.objects += objects;
   leased_objects_ += objects;
   leases_.emplace_hint(leases_.end(), next_id_, std::move(lease));
   return next_id_++;
@@ -50,7 +69,7 @@ absl::StatusOr<LeaseTable::Share> LeaseTable::FindShare(const Holder& holder, ui
 absl::Status LeaseTable::ReleaseShare(const Holder& holder, uint64_t id) {
   KVD_ASSIGN_OR_RETURN(const Share share, FindShare(holder, id));
   const auto lease = leases_.find(id);
-  leased_objects_ -= share->size();
+  CountOut(lease->second, share);
   lease->second.shares.erase(holder.rank.value_or(0));
   if (lease->second.shares.empty()) Erase(lease);
   return absl::OkStatus();
@@ -75,8 +94,16 @@ void LeaseTable::Forget(const Holder& holder) {
 }
 
 void LeaseTable::Erase(Leases::iterator lease) {
-  for (const auto& [rank, share] : lease->second.shares) leased_objects_ -= share->size();
+  for (const auto& [rank, share] : lease->second.shares) CountOut(lease->second, share);
+  const Tenants::iterator tenant = lease->second.tenant;
+  tenant->second.leases.erase(lease->first);
+  if (tenant->second.leases.empty()) tenants_.erase(tenant);
   leases_.erase(lease);
+}
+
+void LeaseTable::CountOut(const Lease& lease, const Share& share) {
+  leased_objects_ -= share->size();
+  lease.tenant->second.objects -= share->size();
 }
 
 }  // namespace kvdepot::cache

@@ -14,7 +14,7 @@ namespace kvdepot::cache {
 using Clock = std::chrono::steady_clock;
 
 // Expiring pins on what lookups found. A lease belongs to an instance, and has a share for each
-// rank. Not thread-safe.
+// rank. At the limits on leases, the tenant that holds most gives way. Not thread-safe.
 class LeaseTable {
  public:
   // Who is calling. Both numbers are unique in the daemon.
@@ -32,9 +32,11 @@ class LeaseTable {
   LeaseTable(Clock::duration lifetime, uint64_t first_id)
       : lifetime_(lifetime), next_id_(first_id) {}
 
-  // `now` never goes back.
-  absl::StatusOr<uint64_t> Grant(const Holder& holder, std::vector<Pins> ranks,
-                                 Clock::time_point now);
+  // `now` never goes back. If there is no room, it ends the oldest leases of any tenant that holds
+  // more than this one would, and calls `on_revoked` with that tenant's name.
+  absl::StatusOr<uint64_t> Grant(const std::string& tenant, const Holder& holder,
+                                 std::vector<Pins> ranks, Clock::time_point now,
+                                 absl::FunctionRef<void(const std::string&)> on_revoked);
   void Expire(Clock::time_point now);
 
   // All three fail, and change nothing, unless the holder's instance still has what is named.
@@ -48,7 +50,14 @@ class LeaseTable {
   size_t size() const { return leases_.size(); }
 
  private:
+  struct Holdings {
+    absl::btree_set<uint64_t> leases;  // Never empty.
+    size_t objects = 0;
+  };
+  using Tenants = std::map<std::string, Holdings>;
+
   struct Lease {
+    Tenants::iterator tenant;
     Holder taker;
     Clock::time_point expiry;
     std::map<uint32_t, Share> shares;  // By rank; never empty.
@@ -56,9 +65,11 @@ class LeaseTable {
   using Leases = std::map<uint64_t, Lease>;  // By id, which is also by expiry.
 
   void Erase(Leases::iterator lease);
+  void CountOut(const Lease& lease, const Share& share);
 
   const Clock::duration lifetime_;
   uint64_t next_id_;
+  Tenants tenants_;
   Leases leases_;
   size_t leased_objects_ = 0;
 };

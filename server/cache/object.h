@@ -6,13 +6,13 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <atomic>
-#include <bit>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 
 #include "kvdepot/key.h"
+#include "server/cache/object_table.h"
 #include "server/cache/policy/kind.h"
 #include "server/cache/prefix_match.h"
 #include "server/memory/allocator.h"
@@ -120,35 +120,18 @@ struct Tenant {
 
 // The objects of one space since it was last purged.
 struct Shelf {
-  // Lets the table hold objects and be searched by key.
-  struct ByKey {
-    using is_transparent = void;
-
-    static const Key& KeyOf(const Key& key) { return key; }
-    static const Key& KeyOf(const std::unique_ptr<Object>& object) { return object->key(); }
-
-    size_t operator()(const auto& item) const {
-      const auto words = std::bit_cast<std::array<uint64_t, 2>>(KeyOf(item));
-      return absl::HashOf(words[0], words[1]);
-    }
-    bool operator()(const auto& a, const auto& b) const { return KeyOf(a) == KeyOf(b); }
-  };
-
-  Object* Find(const Key& key) const {
-    const auto found = objects.find(key);
-    return found == objects.end() ? nullptr : found->get();
-  }
+  Object* Find(const Key& key) const { return objects.Find(key); }
   // Finds keys[i], for a caller that goes through them in order: in a large index nearly all the
   // time is spent waiting for memory.
   Object* FindInOrder(std::span<const Key> keys, size_t i) const {
     constexpr size_t kAhead = 16;
-    if (i + kAhead < keys.size()) objects.prefetch(keys[i + kAhead]);
+    if (i + kAhead < keys.size()) objects.Prefetch(keys[i + kAhead]);
     return Find(keys[i]);
   }
 
   const Space space;
   Tenant& tenant;
-  absl::flat_hash_set<std::unique_ptr<Object>, ByKey, ByKey> objects;
+  ObjectTable<Object> objects;
   // Of a replicated space: the instance and key of each object that a writer has undertaken to
   // copy.
   absl::flat_hash_set<std::pair<uint64_t, Key>> claims;

@@ -11,10 +11,7 @@ Sweep::Sweep(Cache& cache, const Filter& filter, Action action)
   }
   for (const Space* space : spaces) {
     Shelf& shelf = shelves_.Add(cache_.index_.Open(*space));
-    std::vector<Key>& keys = keys_.emplace_back();
-    keys.reserve(shelf.objects.size());
-    for (const std::unique_ptr<Object>& object : shelf.objects) keys.push_back(object->key());
-    total_objects_ += keys.size();
+    total_objects_ += shelf.objects.size();
     if (action_ == Action::kPurge) cache_.index_.Purge(shelf);
   }
 }
@@ -24,16 +21,13 @@ Sweep::~Sweep() {
 }
 
 std::vector<Event> Sweep::Step() {
-  constexpr size_t kObjectsAtOnce = 1024;
+  if (swept_objects_ > 0) Cache::LetOthersIn();
   std::vector<Event> events;
   Shelf& shelf = shelves_[shelf_];
-  std::vector<Key>& keys = keys_[shelf_];
 
   const absl::MutexLock lock(&cache_.mutex_);
-  for (size_t i = 0; i < kObjectsAtOnce && !keys.empty(); ++i, keys.pop_back()) {
+  for (Object* const object : shelf.objects.Next(cursor_)) {
     ++swept_objects_;
-    Object* const object = shelf.Find(keys.back());
-    if (object == nullptr) continue;
     swept_bytes_ += object->stored_bytes();
     if (action_ == Action::kPurge) {
       cache_.index_.Discard(*object);
@@ -43,7 +37,10 @@ std::vector<Event> Sweep::Step() {
       events.push_back(Event::Of(Event::Kind::kStored, *object));
     }
   }
-  if (keys.empty()) ++shelf_;
+  if (cursor_ == ObjectTable<Object>::kEnd) {
+    cursor_ = 0;
+    ++shelf_;
+  }
   return events;
 }
 

@@ -7,9 +7,9 @@
 
 namespace kvdepot::cache {
 
-// Goes over the objects that some spaces hold at its construction, a few at a time, so that
-// workers' calls get through in between. This is how an operator changes the cache. Not
-// thread-safe.
+// Goes over the objects of some spaces, one shard at a time, so that workers' calls get through in
+// between. This is how an operator changes the cache. Objects that are stored meanwhile may be
+// left out. Not thread-safe.
 class Sweep {
  public:
   using Filter = std::function<bool(const Space&)>;
@@ -28,7 +28,10 @@ class Sweep {
   // Requires that it is not done. For a list, returns the events that stored the objects.
   std::vector<Event> Step();
 
-  uint64_t total_objects() const { return total_objects_; }
+  // An estimate until it is done, since workers go on storing and evicting.
+  uint64_t total_objects() const {
+    return done() ? swept_objects_ : std::max(total_objects_, swept_objects_);
+  }
   uint64_t swept_objects() const { return swept_objects_; }
   uint64_t swept_bytes() const { return swept_bytes_; }
 
@@ -36,8 +39,8 @@ class Sweep {
   Cache& cache_;
   const Action action_;
   OpenShelves shelves_;
-  std::vector<std::vector<Key>> keys_;  // What is left of each shelf.
   size_t shelf_ = 0;
+  ObjectTable<Object>::Cursor cursor_ = 0;
   uint64_t total_objects_ = 0;
   uint64_t swept_objects_ = 0;
   uint64_t swept_bytes_ = 0;

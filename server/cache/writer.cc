@@ -120,6 +120,9 @@ std::vector<Writer::Reservation> Writer::Allocate(std::span<const Need> needs) {
     batch.push_back({need, *std::move(room)});
   }
   tally_.shed += needs.size() - batch.size();
+  if (batch.size() < needs.size()) {
+    tally_.shortage = batch.size() < allowed ? Shortage::kPool : Shortage::kQuota;
+  }
   return batch;
 }
 
@@ -159,7 +162,7 @@ Pins Writer::Publish(std::vector<Reservation> batch) {
     Shelf& shelf = shelves_[room.space];
     const uint64_t bytes = shelf.space.StoredBytes(room.coded);
     if (UseIfPresent(shelf, chunk)) continue;
-    if (shelf.purged || !cache_.MakeRoomInQuota(shelf.tenant, bytes) || !cache_.MakeRoomInIndex()) {
+    if (shelf.purged || !MakeRoomToPublish(shelf.tenant, bytes)) {
       ++tally_.shed;
       continue;
     }
@@ -180,6 +183,13 @@ Pins Writer::Publish(std::vector<Reservation> batch) {
   }
   cache_.PassTime(tally_.stored - stored_before, taken);
   return gpu_only;
+}
+
+bool Writer::MakeRoomToPublish(const Tenant& tenant, uint64_t bytes) {
+  const bool within_quota = cache_.MakeRoomInQuota(tenant, bytes);
+  if (within_quota && cache_.MakeRoomInIndex()) return true;
+  tally_.shortage = within_quota ? Shortage::kIndex : Shortage::kQuota;
+  return false;
 }
 
 void Writer::Settle(Object& object, uint32_t chunk) {

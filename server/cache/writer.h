@@ -16,6 +16,9 @@ struct Chain {
   std::optional<uint64_t> instance;  // The engine that computed it; none for a lower tier's.
 };
 
+// The limit under which nothing more could be evicted.
+enum class Shortage { kNone, kPool, kIndex, kQuota };
+
 // What became of a store's objects.
 struct StoreTally {
   uint32_t stored = 0;
@@ -23,6 +26,7 @@ struct StoreTally {
   uint32_t skipped = 0;
   uint32_t shed = 0;
   uint64_t stored_bytes = 0;  // As the worker holds them.
+  Shortage shortage = Shortage::kNone;
 };
 
 // Adds one chain to the cache, a batch at a time: reserve, fill, publish.
@@ -84,6 +88,8 @@ class Writer {
   bool NeedsCopy(uint32_t space, uint32_t chunk, Predicate has)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   bool UseIfPresent(const Shelf& shelf, uint32_t chunk)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  bool MakeRoomToPublish(const Tenant& tenant, uint64_t bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   // Takes over one pin of the object, and gives it its place in the order of eviction.
   void Settle(Object& object, uint32_t chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);

@@ -8,6 +8,8 @@
 #include <chrono>
 #include <cstdint>
 
+#include "server/depot/recent_warnings.h"
+
 namespace kvdepot::depot {
 
 // How long calls of one kind have taken. Thread-safe.
@@ -77,6 +79,7 @@ struct Counters {
   std::atomic<uint64_t> stored_bytes = 0;
   std::atomic<uint64_t> failed_transfers = 0;
   std::atomic<uint64_t> shed_objects = 0;
+  RecentWarnings warnings;
 
   Latency lookups;
   // Of those that succeeded, from their ordering points on.

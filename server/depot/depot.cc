@@ -180,8 +180,16 @@ absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<co
   cache::Cache::Hit hit = cache_.Lookup(ranks, keys);
   result.shared_chunks = hit.shared_chunks;
   if (hit.chunks == 0) return result;
-  KVD_ASSIGN_OR_RETURN(result.lease,
-                       leases().Grant(caller.holder, std::move(hit.ranks), cache::Clock::now()));
+  const auto warn = [this](const std::string& tenant) {
+    counters_.warnings.Raise(fmt::format(
+        "tenant {} holds so many leases that it loses hits; its workers must load or release each",
+        Quote(tenant)));
+  };
+  const std::string& tenant = caller.identity.tenant;
+  const absl::StatusOr<uint64_t> lease =
+      leases().Grant(tenant, caller.holder, std::move(hit.ranks), cache::Clock::now(), warn);
+  if (!lease.ok()) warn(tenant);
+  KVD_ASSIGN_OR_RETURN(result.lease, lease);
   result.hit_chunks = hit.chunks;
   result.lease_time = options_.lease_time;
   return result;
@@ -271,6 +279,8 @@ void Depot::Close() {
 Depot::Report Depot::GetReport() {
   const absl::MutexLock lock(&mutex_);
   const size_t live_leases = leases().size();
+  std::vector<std::string> warnings = counters_.warnings.List();
+  if (auto warning = SmallPoolWarning()) warnings.push_back(*std::move(warning));
   return {.host_pool = host_pool_->GetReport(),
           .cache = cache_.GetReport(),
           .tiers = tiers_.GetReport(),
@@ -280,7 +290,7 @@ Depot::Report Depot::GetReport() {
           .leases = live_leases,
           .lookup_tokens = lookup_tokens_,
           .hit_tokens = hit_tokens_,
-          .small_pool_warning = SmallPoolWarning()};
+          .warnings = std::move(warnings)};
 }
 
 std::vector<std::shared_ptr<const Attachment>> Depot::Attachments() {

@@ -31,7 +31,7 @@ class Depot {
     uint64_t leases = 0;
     uint64_t lookup_tokens = 0;
     uint64_t hit_tokens = 0;
-    std::optional<std::string> small_pool_warning;
+    std::vector<std::string> warnings;
   };
 
   static absl::StatusOr<std::unique_ptr<Depot>> Create(const Options& options);

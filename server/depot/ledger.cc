@@ -86,6 +86,7 @@ absl::Status Ledger::Pin(const Selection& selection, const Progress& progress) {
 
 absl::Status Ledger::Unpin(const Selection& selection, const Progress& progress) {
   Sweep(selection, Action::kRelease, progress);
+  cache_.TrimToQuotas();
   return absl::OkStatus();
 }
 

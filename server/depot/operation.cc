@@ -6,6 +6,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace kvdepot::depot {
 namespace {
@@ -217,6 +218,9 @@ absl::Status Operation::StartCounting() {
     return absl::OkStatus();
   }
   StopCounting();
+  counters_.warnings.Raise(fmt::format("{} of tenant {} are being {}: {}", kind,
+                                       Quote(attachment_->identity.tenant),
+                                       is_load() ? "refused" : "shed", excess));
   return absl::ResourceExhaustedError(excess + "; wait for some to end");
 }
 

@@ -1,7 +1,9 @@
 #include "server/depot/store.h"
 
 #include <absl/time/clock.h>
+#include <fmt/core.h>
 
+#include "common/text.h"
 #include "server/depot/write_back.h"
 
 namespace kvdepot::depot {
@@ -15,6 +17,17 @@ bool CodingPays(uint64_t bytes, const cache::Cache& cache, transfer::Device& dev
   constexpr absl::Duration kRecently = absl::Minutes(1);
   return bytes >= kSmallestStore &&
          (cache.fullness() >= kFullPool || absl::Now() - device.loads().LastBacklog() < kRecently);
+}
+
+std::string WarningOf(cache::Shortage shortage, const std::string& tenant) {
+  const auto [limit, setting] =
+      shortage == cache::Shortage::kQuota   ? std::pair("its quota", "the quota")
+      : shortage == cache::Shortage::kIndex ? std::pair("the index", "host_pool.max_objects")
+                                            : std::pair("the host pool", "host_pool.size");
+  return fmt::format(
+      "stores of tenant {} are being shed: {} is full of objects that are pinned, leased, or part "
+      "of the same prompt; unpin some, or raise {}",
+      Quote(tenant), limit, setting);
 }
 
 }  // namespace
@@ -125,6 +138,9 @@ void Store::Finish() {
   writer_.reset();
   CountBytes(tally.stored_bytes);
   counters().shed_objects += tally.shed;
+  if (tally.shortage != cache::Shortage::kNone) {
+    counters().warnings.Raise(WarningOf(tally.shortage, attachment().identity.tenant));
+  }
   if (!failure_.ok()) {
     Abort(failure_);
     return;

@@ -27,14 +27,14 @@ void Allocator::AddSegment(Extent segment, int node) {
   capacity_ += segment.size();
 }
 
-std::optional<Allocation> Allocator::Allocate(size_t bytes, int node) {
+std::optional<Allocation> Allocator::Allocate(size_t bytes, int node, bool use_any_hole) {
   size_t lacking = Aligned(bytes);
   Allocation allocation(this);
   const absl::MutexLock lock(&mutex_);
   const size_t free_bytes = capacity_ - used_bytes_;
   if (free_bytes < lacking) return std::nullopt;
 
-  const bool use_any_hole = free_bytes - lacking >= capacity_ / 32 || used_bytes_ == 0;
+  use_any_hole |= free_bytes - lacking >= capacity_ / 32 || used_bytes_ == 0;
   for (const bool on_node : {true, false}) {
     for (auto& [list_node, list] : free_by_node_) {
       while (lacking > 0 && (list_node == node) == on_node) {

@@ -63,8 +63,9 @@ class Allocator {
   // Adds memory on a NUMA node. An extent spans two segments only if they touch.
   void AddSegment(Extent segment, int node);
 
-  // Prefers memory on `node`. Fails if something must be freed first.
-  std::optional<Allocation> Allocate(size_t bytes, int node);
+  // Prefers memory on `node`. Fails if something must be freed first; unless `use_any_hole` is set,
+  // that may be only so that the object is not split into short extents.
+  std::optional<Allocation> Allocate(size_t bytes, int node, bool use_any_hole = false);
 
   size_t capacity() const;
   size_t used_bytes() const;

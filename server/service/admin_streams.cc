@@ -52,7 +52,8 @@ void StreamEvents(depot::Depot& depot, const v1::WatchEventsRequest& request,
         depot.cache(), [](const cache::Space& /*space*/) { return true; },
         cache::Sweep::Action::kList);
     while (!cached.done()) {
-      if (!stream.Write(ToMessage({.events = cached.Step()}))) return;
+      const cache::EventFeed::Batch batch{.events = cached.Step()};
+      if (!batch.events.empty() && !stream.Write(ToMessage(batch))) return;
     }
   }
   while (!context.IsCancelled()) {

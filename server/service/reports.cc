@@ -101,7 +101,7 @@ v1::GetStatusResponse ReportStatus(const Daemon& daemon) {
   for (const auto& [name, usage] : report.cache.tenants) {
     *status.add_tenants() = ReportTenant(name, usage);
   }
-  if (report.small_pool_warning) status.add_warnings(*report.small_pool_warning);
+  for (const std::string& warning : report.warnings) status.add_warnings(warning);
   for (const depot::Ledger::Entry& entry : daemon.depot.ledger().List()) {
     if (entry.unrewarded) status.add_warnings(WarningOf(*entry.account));
   }

@@ -259,9 +259,12 @@ TEST_P(FaultsLimits, Attachments) {
   ASSERT_TRUE(Eventually([&] { return Holdings().workers() == 0; }));
 }
 
-TEST_P(FaultsLimits, LeasesAndTheObjectsUnderThem) {
+// Failure case 52.
+TEST_P(FaultsLimits, ATenantAtTheLimitOfLeasesIsNamedAndOthersStillHit) {
   for (const size_t keys : {size_t{1}, limits::kKeys}) {
-    RawClient raw(socket(), OptionsOf({ByteLayer({{kPage, 1}, {kSlot, 16}})}));
+    ClientOptions options = OptionsOf({ByteLayer({{kPage, 1}, {kSlot, 16}})});
+    options.tenant = "greedy";
+    RawClient raw(socket(), options);
     Must(raw.Attach());
     const std::vector<Key> prompt = PromptKeys(2, keys);
     Must(raw.Store(raw.TransferOf(prompt, Ids(keys))));
@@ -269,6 +272,8 @@ TEST_P(FaultsLimits, LeasesAndTheObjectsUnderThem) {
     for (size_t lease = 0; lease < most; ++lease)
       ASSERT_EQ(Must(raw.Lookup(prompt)).hit_chunks(), keys);
     EXPECT_THAT(raw.Lookup(prompt), FailsWith(kResourceExhausted, "release unused leases"));
+    EXPECT_THAT(Status().warnings(), testing::Contains(testing::HasSubstr("\"greedy\" holds so")));
+    EXPECT_EQ(NewWorker().Restore(PromptKeys(1, 1)), 1);
   }
 }
 
