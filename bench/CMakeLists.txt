@@ -4,7 +4,8 @@ kvdepot_library(replay
 
 kvdepot_library(bench
   SOURCES transfer/command.cc transfer/cpu_machine.cc transfer/latency.cc transfer/overlap.cc
-          transfer/testbed.cc transfer/trial.cc lookup.cc scale.cc start.cc replay/command.cc
+          transfer/testbed.cc transfer/trial.cc lookup/busy_engine.cc lookup/command.cc scale.cc
+          start.cc replay/command.cc
   CUDA_SOURCES kernels/baselines.cu kernels/cache_trial.cc kernels/command.cc kernels/merge_trial.cc
                kernels/rig.cc transfer/busy_kernel.cu transfer/gpu_machine.cc
   NO_CUDA_SOURCES no_gpu.cc

@@ -2,6 +2,7 @@
 
 #include <absl/functional/any_invocable.h>
 #include <absl/synchronization/mutex.h>
+#include <pthread.h>
 
 #include <deque>
 #include <thread>
@@ -9,12 +10,16 @@
 
 namespace kvdepot {
 
+// Names the calling thread for top, gdb and perf, in at most 15 characters.
+inline void NameThread(const char* name) { pthread_setname_np(pthread_self(), name); }
+
 // Runs tasks on its own threads, starting them in order. The destructor lets all of them finish.
 class ThreadPool {
  public:
-  explicit ThreadPool(size_t threads) {
+  ThreadPool(const char* name, size_t threads) {
     for (size_t i = 0; i < threads; ++i) {
-      threads_.emplace_back([this] {
+      threads_.emplace_back([this, name] {
+        NameThread(name);
         while (absl::AnyInvocable<void()> task = Take()) task();
       });
     }

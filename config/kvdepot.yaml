@@ -12,6 +12,8 @@ host_pool:
   # share, such as 40%, of the machine's memory or of the cgroup's limit, whichever is less. Give a
   # real engine several times the KV that its GPUs hold.
   size: 4GiB
+  # A folder on tmpfs or hugetlbfs. With it, the pool outlasts a stop, a crash and an upgrade.
+  # path: /dev/shm/kvdepot
   # How much is touched and pinned at a time. Pinning holds up other users of the GPU driver.
   segment_size: 256MiB
   # Bounds the index's memory. The default is one for each 16KiB of the pool, and at least 65536.

@@ -3,20 +3,21 @@ kvdepot_library(layout
   LINKS kvdepot_kernels absl::flat_hash_set)
 
 kvdepot_library(memory
-  SOURCES memory/allocator.cc memory/budget.cc memory/free_list.cc memory/host_pool.cc
-          memory/region.cc
+  SOURCES memory/allocator.cc memory/budget.cc memory/catalog.cc memory/free_list.cc
+          memory/host_pool.cc memory/pool_folder.cc memory/recovery.cc memory/region.cc
   CUDA_SOURCES memory/gpu.cc memory/gpu_importer.cc
-  LINKS kvdepot_common absl::btree absl::inlined_vector PkgConfig::numa spdlog::spdlog
-        ${CMAKE_DL_LIBS})
+  LINKS kvdepot_common absl::btree absl::inlined_vector PkgConfig::numa PkgConfig::xxhash
+        spdlog::spdlog ${CMAKE_DL_LIBS})
 
 kvdepot_library(cache
   SOURCES cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/gpu_cache.cc
-          cache/index.cc cache/lease_table.cc cache/prefix_match.cc cache/sweep.cc cache/writer.cc
+          cache/index.cc cache/labels.cc cache/lease_table.cc cache/prefix_match.cc
+          cache/restorer.cc cache/sweep.cc cache/writer.cc
           cache/policy/adaptive_policy.cc cache/policy/policy.cc cache/policy/reuse_model.cc
-  LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set)
+  LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set nlohmann_json::nlohmann_json)
 
 kvdepot_library(transfer
-  SOURCES transfer/host_device.cc transfer/queue.cc transfer/rota.cc
+  SOURCES transfer/host_device.cc transfer/queue.cc transfer/fair_queue.cc
   CUDA_SOURCES transfer/copy_batch.cc transfer/gpu_copier.cc transfer/gpu_device.cc
                transfer/gpu_flight.cc transfer/link.cc transfer/worker_probe.cc
   NO_CUDA_SOURCES transfer/no_gpu_device.cc
@@ -33,8 +34,8 @@ kvdepot_library(depot
   LINKS kvdepot_cache kvdepot_tiers kvdepot_transfer PkgConfig::prometheus)
 
 kvdepot_library(config
-  SOURCES config/keys.cc config/setting.cc config/settings.cc config/tcp_checks.cc
-          config/yaml_documents.cc config/yaml_reader.cc
+  SOURCES config/keys.cc config/reload.cc config/setting.cc config/settings.cc
+          config/tcp_checks.cc config/yaml_documents.cc config/yaml_reader.cc
   LINKS kvdepot_depot PkgConfig::yaml)
 
 kvdepot_library(doctor SOURCES doctor/checks.cc LINKS kvdepot_config)
@@ -43,8 +44,8 @@ kvdepot_library(service
   SOURCES service/access.cc service/admin_service.cc service/admin_streams.cc service/attach_call.cc
           service/attach_messages.cc service/cache_service.cc service/descriptor_socket.cc
           service/early_starter.cc service/health_service.cc service/http_server.cc
-          service/logging.cc service/messages.cc service/metrics.cc service/reports.cc
-          service/server.cc service/socket_files.cc service/wire.cc
+          service/logging.cc service/messages.cc service/metrics.cc service/reloader.cc
+          service/reports.cc service/server.cc service/socket_files.cc service/wire.cc
   LINKS kvdepot_doctor kvdepot_health_proto kvdepot_proto gRPC::grpc++_reflection
         nlohmann_json::nlohmann_json PkgConfig::httplib)
 

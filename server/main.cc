@@ -1,4 +1,4 @@
-// kvdepotd: reads its settings, serves, and stops cleanly on a signal.
+// kvdepotd: reads its settings, serves, and reloads or stops on a signal.
 
 #include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
@@ -20,27 +20,34 @@
 namespace kvdepot {
 namespace {
 
-// Call it before any thread starts. Returns the signals that stop the daemon, now blocked.
+// Call it before any thread starts. Returns the signals that the daemon acts on, now blocked.
 sigset_t PrepareProcess() {
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGTERM);
-  sigaddset(&stop_signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGHUP);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   (void)std::signal(SIGPIPE, SIG_IGN);
 
   umask(077);              // Whoever can reach the sockets can read the cache.
   AllowMostDescriptors();  // One tensor in CUDA virtual memory can come as thousands.
-  return stop_signals;
+  return signals;
 }
 
 // Returns on a signal to stop, or with an error once the sockets are gone.
-absl::Status AwaitStop(const sigset_t& stop_signals, const service::SocketFiles& files) {
+absl::Status AwaitStop(const sigset_t& signals, const service::SocketFiles& files,
+                       service::Server& server) {
   constexpr timespec kCheckPeriod{.tv_sec = 1};
   while (true) {
-    const int signal = sigtimedwait(&stop_signals, nullptr, &kCheckPeriod);
+    const int signal = sigtimedwait(&signals, nullptr, &kCheckPeriod);
     KVD_RETURN_IF_ERROR(files.CheckIntact());
     if (signal < 0) continue;
+    if (signal == SIGHUP) {
+      const absl::Status reloaded = server.Reload();
+      if (!reloaded.ok()) spdlog::error("cannot reload the settings: {}", MessageOf(reloaded));
+      continue;
+    }
     spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
     return absl::OkStatus();
   }
@@ -52,29 +59,31 @@ void FlushBeforeExit(depot::Depot& depot, std::chrono::milliseconds timeout) {
   if (!flushed.ok()) spdlog::warn("{}", MessageOf(flushed));
 }
 
-absl::Status Serve(const config::Settings& settings) {
-  const sigset_t stop_signals = PrepareProcess();
+absl::Status Serve(const config::Settings& settings, const service::SettingsReader& read_again) {
+  const sigset_t signals = PrepareProcess();
   service::StartLogging(settings.log_level, settings.log_format);
   KVD_ASSIGN_OR_RETURN(auto files, service::SocketFiles::Claim(settings.socket, settings.access));
   KVD_ASSIGN_OR_RETURN(const auto depot, depot::Depot::Create(settings.depot));
   for (const auto& [name, tenant] : settings.tenants) depot->SetQuota(name, tenant.quota_bytes);
-  KVD_ASSIGN_OR_RETURN(auto server, service::Server::Start(settings, *depot));
+  KVD_ASSIGN_OR_RETURN(auto server, service::Server::Start(settings, read_again, *depot));
   files->Remember();
   spdlog::info("kvdepotd {} is serving at {}, with a host pool of {} and {} on each GPU in use",
                KVDEPOT_VERSION, Quote(settings.socket), FormatBytes(settings.depot.host_pool_bytes),
                FormatBytes(settings.depot.transfer.gpu_staging_bytes +
                            settings.depot.transfer.gpu_cache_bytes));
 
-  if (const absl::Status lost = AwaitStop(stop_signals, *files); !lost.ok()) {
+  const absl::Status lost = AwaitStop(signals, *files, *server);
+  const std::chrono::milliseconds flush_timeout = server->settings()->depot.flush_timeout;
+  if (!lost.ok()) {
     spdlog::error("{}", MessageOf(lost));
     depot->Close();
-    FlushBeforeExit(*depot, settings.depot.flush_timeout);
+    FlushBeforeExit(*depot, flush_timeout);
     files.reset();
     // As gRPC shuts down, it deletes whatever is at its sockets' paths, another daemon's too.
     std::_Exit(kExitFailure);
   }
   server.reset();
-  FlushBeforeExit(*depot, settings.depot.flush_timeout);
+  FlushBeforeExit(*depot, flush_timeout);
   return absl::OkStatus();
 }
 
@@ -116,14 +125,16 @@ int Main(int argc, char** argv) {
       "Examples:\n"
       "  kvdepotd --host-pool-size 64GiB\n"
       "  kvdepotd --config /etc/kvdepot/kvdepot.yaml --log-level debug\n\n"
+      "SIGHUP makes it read its settings again, as `kvdepot reload` does.\n\n"
       "Exit codes: 0 stopped by SIGTERM or SIGINT, 1 failed, 2 bad arguments or settings,\n"
       "70 a fatal CUDA error, after which it should be started again.");
   if (const std::optional<int> code = ParseArguments(app, argc, argv)) return *code;
 
-  const absl::StatusOr<config::Settings> settings = config::ReadSettings(file, overrides);
+  const auto read = [&] { return config::ReadSettings(file, overrides); };
+  const absl::StatusOr<config::Settings> settings = read();
   if (!settings.ok()) return Report(app, settings.status(), kExitUsage);
   if (report) return PrintReport(*report, *settings);
-  const absl::Status status = Serve(*settings);
+  const absl::Status status = Serve(*settings, read);
   if (!status.ok()) spdlog::error("{}", MessageOf(status));
   return status.ok() ? 0 : kExitFailure;
 }

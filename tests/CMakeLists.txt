@@ -17,12 +17,14 @@ add_executable(kvdepot-tests
   daemon/lower_tiers_test.cc
   daemon/mailbox_test.cc
   daemon/monitoring_test.cc
+  daemon/reload_test.cc
   daemon/replay_test.cc
   daemon/round_trip_test.cc
   daemon/shards_test.cc
   daemon/sharing_test.cc
   daemon/shortage_test.cc
   daemon/slots_test.cc
+  daemon/surviving_pool_test.cc
   kernels/cache_ops_test.cc
   kernels/kernel_test.cc
   kernels/merge_test.cc
@@ -40,6 +42,7 @@ add_executable(kvdepot-tests
   unit/object_table_test.cc
   unit/policy_test.cc
   unit/queue_test.cc
+  unit/recovery_test.cc
   unit/settings_test.cc
   daemon/by_layer_test.cc
   daemon/codec_test.cc

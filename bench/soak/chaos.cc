@@ -11,6 +11,7 @@
 #include "bench/soak/scoreboard.h"
 #include "bench/tiers/private_server.h"
 #include "client/cpp/admin.h"
+#include "client/harness/memory_folder.h"
 #include "client/harness/private_daemon.h"
 #include "client/harness/stopwatch.h"
 #include "client/harness/worker_memory.h"
@@ -92,13 +93,36 @@ class Chaos {
     const bool encodes = Below(2) > 0;
     const char* const path =
         caches && !on_gpu_ ? "staged" : std::array{"auto", "direct", "staged"}.at(Below(3));
-    std::ofstream(daemon_->folder() / "settings.yaml") << fmt::format(
-        "host_pool.size: 4MiB\ngpu_pool.cache_size: {}\ntransfer: {{path: {}, codec: {}}}\n"
-        "disk: {{path: disk, size: 16MiB}}\ncluster.addresses: [{}]\nlease_time: "
-        "500ms\nflush_timeout: 1s\n",
+    lasting_settings_ = fmt::format(
+        "host_pool: {{size: {}MiB, segment_size: 2MiB{}}}\ngpu_pool.cache_size: {}\n"
+        "transfer: {{path: {}, codec: {}}}\ndisk: {{path: disk, size: 16MiB}}\n"
+        "cluster.addresses: [{}]\nflush_timeout: 1s\n",
+        Below(4) == 0 ? 3 : 4, Below(8) == 0 ? "" : ", path: " + pool_.path().string(),
         caches ? "1MiB" : "0", path, encodes ? "lossless" : "none",
         cluster_ ? cluster_->address() : "");
-    return daemon_->Start();
+    WriteSettings();
+    KVD_RETURN_IF_ERROR(daemon_->Start());
+    const std::string log = daemon_->process().errors();
+    cold_starts_ += log.find("cold start") == std::string::npos ? 0 : 1;
+    return absl::OkStatus();
+  }
+
+  // A change of its users makes a tenant's workers attach again.
+  void WriteSettings() {
+    std::ofstream(daemon_->folder() / "settings.yaml")
+        << lasting_settings_
+        << fmt::format("lease_time: {}ms\ntenants: {{a: {{quota: {}MiB}}, b: {{users: [{}]}}}}\n",
+                       300 + Below(400), 1 + Below(4),
+                       Below(2) == 0 ? "" : std::to_string(geteuid()));
+  }
+
+  absl::Status Reload() {
+    Thaw(absl::InfiniteFuture());
+    ++faults_["reloaded"];
+    WriteSettings();
+    return client::Admin({.socket = daemon_->socket()})
+        .Call(&client::Admin::Stub::Reload, {}, absl::ToChronoSeconds(kHang))
+        .status();
   }
 
   absl::Status StartWorker(size_t index) {
@@ -115,6 +139,7 @@ class Chaos {
     const uint64_t dice = Below(cluster_ ? 20 : 16);
     if (dice < 4)
       return Kill("worker_killed", *workers_[index].process, [&] { return StartWorker(index); });
+    if (dice < 5) return Reload();
     if (dice < 9) return Freeze("worker_frozen", *workers_[index].process);
     if (dice < 10) return Purge();
     if (dice < 13 || (dice < 16 && !may_restart))
@@ -252,6 +277,7 @@ class Chaos {
             {"cancelled_loads", board_->cancelled_loads.load()},
             {"faults", faults},
             {"faults_by_kind", faults_},
+            {"cold_starts", cold_starts_},
             {"checked_bytes", board_->checked_bytes.load()},
             {"wrong_bytes", board_->wrong_bytes.load()},
             {"daemon_private_bytes", Trend(private_bytes_)},
@@ -262,12 +288,15 @@ class Chaos {
   std::mt19937_64 random_;
   bool on_gpu_ = false;
   std::unique_ptr<PrivateServer> cluster_;
+  harness::MemoryFolder pool_;
+  std::string lasting_settings_;  // Those that only a restart changes.
   std::unique_ptr<harness::PrivateDaemon> daemon_;
   std::shared_ptr<Scoreboard> board_;
   std::vector<Worker> workers_;
 
   std::map<Process*, absl::Time> frozen_;  // Until then.
   std::map<std::string, uint64_t> faults_;
+  uint64_t cold_starts_ = 0;  // A surviving pool could not be used.
   std::vector<double> private_bytes_;
   std::vector<double> descriptors_;
 };

@@ -1,4 +1,6 @@
-// kvdepot quota, flush, drain, resume, detach and log-level.
+// kvdepot quota, flush, drain, resume, detach, log-level and reload.
+
+#include <absl/strings/str_join.h>
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
@@ -110,6 +112,16 @@ absl::Status LogLevel(const ControlArguments& arguments, const Admin& admin, boo
   return absl::OkStatus();
 }
 
+absl::Status Reload(const ControlArguments& /*arguments*/, const Admin& admin, bool json) {
+  KVD_ASSIGN_OR_RETURN(const auto changes, admin.Call(&Stub::Reload, {}, kSlowCall));
+  const std::string applied = absl::StrJoin(changes.applied(), ", ");
+  PrintResult(json, ToJson(changes),
+              applied.empty() ? "Nothing has changed." : "Changed: " + applied);
+  if (changes.need_restart().empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError("these keep their old values until a restart: " +
+                                       absl::StrJoin(changes.need_restart(), ", "));
+}
+
 }  // namespace
 
 void AddControls(Menu& menu) {
@@ -141,6 +153,10 @@ void AddControls(Menu& menu) {
       ->required();
   add({"log-level", "Show the log level, or set it until a restart", {"log-level debug"}}, LogLevel)
       .add_option("level", arguments->level, "debug, info, warning or error");
+  add({"reload",
+       "Apply new tenants, tokens, certificates and timeouts from the settings",
+       {"reload"}},
+      Reload);
 }
 
 }  // namespace kvdepot::cli

@@ -9,6 +9,7 @@
 #include <memory>
 #include <thread>
 
+#include "common/thread_pool.h"
 #include "kvdepot/v1/cache.grpc.pb.h"
 #include "proto/rpc.h"
 
@@ -21,7 +22,11 @@ class Calls {
   using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (v1::Cache::Stub::*)(
       grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
 
-  Calls() : thread_([this] { rpc::RunHandlers(queue_); }) {}
+  Calls()
+      : thread_([this] {
+          NameThread("kvdepot-rpc");
+          rpc::RunHandlers(queue_);
+        }) {}
 
   // Cancels all calls, and runs their callbacks.
   ~Calls() {

@@ -6,6 +6,7 @@
 #include "client/cpp/fork_guard.h"
 #include "common/mailbox.h"
 #include "common/status.h"
+#include "common/thread_pool.h"
 
 namespace kvdepot::client {
 namespace {
@@ -78,6 +79,7 @@ bool Connection::WaitUntilSettled(absl::Duration timeout) const {
 }
 
 void Connection::Run() {
+  NameThread("kvdepot-attach");
   absl::Duration pause = kFirstPause;
   const absl::MutexLock lock(&mutex_);
   while (!stopping_) {

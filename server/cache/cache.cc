@@ -28,6 +28,10 @@ OpenShelves::~OpenShelves() {
   for (Shelf* shelf : shelves_) cache_.index_.Close(*shelf);
 }
 
+Cache::~Cache() {
+  if (memory::Catalog* const catalog = allocator_.catalog()) catalog->Freeze();
+}
+
 Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys) {
   std::vector<const Shelf*> shelves;
   std::vector<Reach> reaches;

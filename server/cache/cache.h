@@ -78,6 +78,8 @@ class Cache {
   explicit Cache(memory::Allocator& allocator, size_t max_objects = SIZE_MAX,
                  Policy::Name policy = Policy::Name::kAdaptive)
       : allocator_(allocator), max_objects_(max_objects), policy_(Policy::Create(policy)) {}
+  // Leaves its objects in a surviving pool.
+  ~Cache();
 
   // The longest prefix of `keys` from which every space of every rank can resume.
   Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys);
@@ -117,6 +119,7 @@ class Cache {
  private:
   friend class OpenShelves;
   friend class Pins;
+  friend class Restorer;
   friend class Sweep;
   friend class Writer;
 
@@ -147,7 +150,7 @@ class Cache {
 
   mutable absl::Mutex mutex_;  // Taken before the feeds'.
   const std::unique_ptr<Policy> policy_ ABSL_PT_GUARDED_BY(mutex_);
-  Index index_ ABSL_GUARDED_BY(mutex_){events_, offers_, *policy_};
+  Index index_ ABSL_GUARDED_BY(mutex_){events_, offers_, *policy_, allocator_.catalog()};
   uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;  // See kTicksPerPool.
 };
 

@@ -4,25 +4,25 @@ namespace kvdepot::cache {
 
 GpuCache::GpuCache(memory::Extent memory) : capacity_(memory.size()) { free_.Add(memory); }
 
-GpuCache::Copy GpuCache::Find(const Object& object, Visit visit) {
+GpuCache::Copy GpuCache::Find(const Object& object, Sequence sequence) {
   const absl::MutexLock lock(&mutex_);
   const auto found = by_object_.find(&object);
   if (found == by_object_.end()) return nullptr;
   Entry& entry = *found->second;
   entries_.splice(entries_.end(), entries_, found->second);
-  entry.last_visit = std::max(entry.last_visit, visit);
+  entry.last_sequence = std::max(entry.last_sequence, sequence);
   read_bytes_ += object.stored_bytes();
   return entry.copy;
 }
 
-GpuCache::Copy GpuCache::Reserve(uint64_t bytes, Visit visit) {
+GpuCache::Copy GpuCache::Reserve(uint64_t bytes, Sequence sequence) {
   if (bytes > capacity_) return nullptr;
   const absl::MutexLock lock(&mutex_);
   while (true) {
     if (Copy copy = Allocate(bytes)) return copy;
     if (entries_.empty()) return nullptr;
     const Entry& oldest = entries_.front();
-    if (oldest.last_visit >= visit || oldest.copy.use_count() > 1) return nullptr;
+    if (oldest.last_sequence >= sequence || oldest.copy.use_count() > 1) return nullptr;
     by_object_.erase(oldest.object);
     entries_.pop_front();
   }
@@ -41,11 +41,11 @@ GpuCache::Copy GpuCache::Allocate(uint64_t bytes) {
           }};
 }
 
-void GpuCache::Insert(const Object& object, Copy copy, Visit visit) {
+void GpuCache::Insert(const Object& object, Copy copy, Sequence sequence) {
   const absl::MutexLock lock(&mutex_);
   const auto [place, is_new] = by_object_.try_emplace(&object);
   if (!is_new) return;
-  place->second = entries_.insert(entries_.end(), {&object, std::move(copy), visit});
+  place->second = entries_.insert(entries_.end(), {&object, std::move(copy), sequence});
   object.had_gpu_copy_ = true;
 }
 

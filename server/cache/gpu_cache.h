@@ -19,8 +19,8 @@ class GpuCache {
   // The start of one contiguous copy, whose memory is not reused while this lives. The cache must
   // outlive it.
   using Copy = std::shared_ptr<std::byte>;
-  // Names one load or store.
-  using Visit = uint64_t;
+  // Numbers the loads and stores in the order in which they start.
+  using Sequence = uint64_t;
 
   struct Report {
     uint64_t capacity_bytes = 0;
@@ -30,16 +30,16 @@ class GpuCache {
 
   explicit GpuCache(memory::Extent memory);
 
-  Visit NewVisit() { return ++visits_; }
+  Sequence NextSequence() { return ++last_sequence_; }
 
   // Null if it has none. Requires that the object is pinned.
-  Copy Find(const Object& object, Visit visit);
+  Copy Find(const Object& object, Sequence sequence);
 
-  // Null if no room can be made. A visit evicts nothing that has been used since it began, so a
+  // Null if no room can be made. A transfer evicts nothing that has been used since it began, so a
   // prompt that is larger than the cache keeps its head there.
-  Copy Reserve(uint64_t bytes, Visit visit);
+  Copy Reserve(uint64_t bytes, Sequence sequence);
   // Requires that the copy has been filled, and that the object is pinned.
-  void Insert(const Object& object, Copy copy, Visit visit);
+  void Insert(const Object& object, Copy copy, Sequence sequence);
 
   void Forget(const Object& object);
 
@@ -49,13 +49,13 @@ class GpuCache {
   struct Entry {
     const Object* object;
     Copy copy;
-    Visit last_visit;
+    Sequence last_sequence;
   };
 
   Copy Allocate(uint64_t bytes);
 
   const uint64_t capacity_;
-  std::atomic<Visit> visits_ = 0;
+  std::atomic<Sequence> last_sequence_ = 0;
   std::atomic<uint64_t> used_bytes_ = 0;
   std::atomic<uint64_t> read_bytes_ = 0;
 

@@ -24,6 +24,7 @@ void Index::Close(Shelf& shelf) {
 
 void Index::Purge(Shelf& shelf) {
   shelf.purged = true;
+  Forget(shelf);
   purged_.insert(std::move(shelves_.extract(shelf.space.id).mapped()));
   events_.Add(Event::Purged(shelf.space));
 }
@@ -38,7 +39,44 @@ Object& Index::Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind) {
   shelf.bytes += object->stored_bytes();
   shelf.tenant.bytes += object->stored_bytes();
   events_.Add(Event::Kind::kStored, *object);
+  Record(*object);
   return shelf.objects.Insert(std::move(object));
+}
+
+Shelf& Index::Reopen(const Space& space, uint64_t serial, memory::Catalog::Id record) {
+  Shelf& shelf = Open(space);
+  shelf.serial = serial;
+  shelf.record = record;
+  last_serial_ = std::max(last_serial_, serial);
+  return shelf;
+}
+
+Object& Index::Reinsert(std::unique_ptr<Object> object, const ObjectHint& hint) {
+  object->labelled_ = true;
+  object->spare_ = hint.spare;
+  object->held_ = hint.held;
+  if (hint.held) object->shelf_.held_bytes += object->stored_bytes();
+  return Insert(std::move(object), hint.last_use, /*kind=*/0);
+}
+
+void Index::Record(Object& object) {
+  Shelf& shelf = object.shelf_;
+  if (catalog_ == nullptr || shelf.purged || object.gpu_only()) return;
+  if (shelf.record == memory::Catalog::kNone) {
+    shelf.serial = ++last_serial_;
+    shelf.record = catalog_->Add({}, SpaceLabel{shelf.serial, shelf.space}.Encode());
+    if (shelf.record == memory::Catalog::kNone) return;
+  }
+  if (!object.labelled_) {
+    const ObjectLabel label{shelf.serial, object.key_, object.parent_, object.position_,
+                            object.coded_ ? 1U : 0U};
+    object.labelled_ = object.bytes_.Label(label.Encode());
+  }
+  object.bytes_.SetHint(ObjectHint{object.last_use_, object.held_, object.spare_}.Encode());
+}
+
+void Index::Forget(Shelf& shelf) {
+  if (catalog_ != nullptr) catalog_->Remove(std::exchange(shelf.record, memory::Catalog::kNone));
 }
 
 void Index::Pin(Object& object, uint64_t now) {
@@ -50,6 +88,7 @@ void Index::Pin(Object& object, uint64_t now) {
 void Index::Unpin(Object& object) {
   if (--object.pins_ == 0) --pinned_objects_;
   if (IsEvictable(object)) order_.Add(object);
+  Record(object);
   if (object.shelf_.purged) Discard(object);
 }
 
@@ -58,6 +97,7 @@ void Index::SetHeld(Object& object, bool held) {
   if (IsEvictable(object)) order_.Remove(object);
   object.held_ = held;
   object.shelf_.held_bytes += held ? object.stored_bytes() : -object.stored_bytes();
+  Record(object);
   if (IsEvictable(object)) order_.Add(object);
 }
 
@@ -116,6 +156,7 @@ void Index::Erase(Object& object) {
 
 void Index::DropIfUnused(Shelf& shelf) {
   if (shelf.users > 0 || !shelf.objects.empty()) return;
+  Forget(shelf);
   const auto tenant = tenants_.find(shelf.space.tenant);
   if (shelf.purged) {
     purged_.erase(purged_.find(&shelf));

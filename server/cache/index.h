@@ -8,6 +8,7 @@
 #include "server/cache/event_feed.h"
 #include "server/cache/eviction_order.h"
 #include "server/cache/gpu_cache.h"
+#include "server/cache/labels.h"
 
 namespace kvdepot::cache {
 
@@ -18,13 +19,15 @@ namespace kvdepot::cache {
 //   tail first, and eviction never walks past an object that must stay.
 // - A child's position is above its parent's, so links form no cycle.
 // - A shelf lives while it has an object or a user; a tenant, while it has a shelf or a quota.
+// - A catalog has no object before its bytes are in the host pool, and no purged shelf.
 class Index {
  public:
   using Shelves = absl::flat_hash_map<Key, std::unique_ptr<Shelf>>;
   using Tenants = std::map<std::string, Tenant>;
 
-  Index(EventFeed& events, EventFeed& offers, const Policy& policy)
-      : events_(events), offers_(offers), order_(policy) {}
+  // `catalog` is null unless the pool outlives the daemon.
+  Index(EventFeed& events, EventFeed& offers, const Policy& policy, memory::Catalog* catalog)
+      : events_(events), offers_(offers), catalog_(catalog), order_(policy) {}
 
   // Null if the space has no shelf.
   Shelf* Find(const Key& space) const;
@@ -36,6 +39,10 @@ class Index {
 
   // Requires that the key is new, and the shelf not purged. The object starts spare, with one pin.
   Object& Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind);
+
+  // Like Open and Insert, for what the catalog has already.
+  Shelf& Reopen(const Space& space, uint64_t serial, memory::Catalog::Id record);
+  Object& Reinsert(std::unique_ptr<Object> object, const ObjectHint& hint);
 
   // Counts as a use at time `now`.
   void Pin(Object& object, uint64_t now);
@@ -75,6 +82,10 @@ class Index {
     return object.pins_ == 0 && object.children_ == 0 && !object.held_;
   }
 
+  // Brings the catalog up to date, if there is one.
+  void Record(Object& object);
+  void Forget(Shelf& shelf);
+
   bool Evict(Object* victim);
   void Erase(Object& object);
   void DropIfUnused(Shelf& shelf);
@@ -82,6 +93,8 @@ class Index {
 
   EventFeed& events_;
   EventFeed& offers_;
+  memory::Catalog* const catalog_;
+  uint64_t last_serial_ = 0;
   uint8_t round_ = 1;
   std::list<GpuCache> gpu_caches_;
   Tenants tenants_;

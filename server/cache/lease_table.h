@@ -29,8 +29,12 @@ class LeaseTable {
 
   // Ids count up from `first_id`. Choose it at random, so that a lease from before a restart is
   // not taken for a new one.
-  LeaseTable(Clock::duration lifetime, uint64_t first_id)
+  LeaseTable(std::chrono::milliseconds lifetime, uint64_t first_id)
       : lifetime_(lifetime), next_id_(first_id) {}
+
+  // Of new leases. After it has been shortened, none expires before the older ones do.
+  std::chrono::milliseconds lifetime() const { return lifetime_; }
+  void SetLifetime(std::chrono::milliseconds lifetime) { lifetime_ = lifetime; }
 
   // `now` never goes back. If there is no room, it ends the oldest leases of any tenant that holds
   // more than this one would, and calls `on_revoked` with that tenant's name.
@@ -67,7 +71,7 @@ class LeaseTable {
   void Erase(Leases::iterator lease);
   void CountOut(const Lease& lease, const Share& share);
 
-  const Clock::duration lifetime_;
+  std::chrono::milliseconds lifetime_;
   uint64_t next_id_;
   Tenants tenants_;
   Leases leases_;

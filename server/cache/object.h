@@ -12,6 +12,7 @@
 #include <string>
 
 #include "kvdepot/key.h"
+#include "kvdepot/layout.h"
 #include "server/cache/object_table.h"
 #include "server/cache/policy/kind.h"
 #include "server/cache/prefix_match.h"
@@ -30,6 +31,7 @@ struct Space {
   uint32_t shard = 0;
   uint32_t group = 0;
   bool replicated = false;  // Several ranks of one instance may hold these bytes.
+  std::shared_ptr<const Namespace> description;  // Only a surviving pool needs it.
 
   uint64_t StoredBytes(bool coded) const { return coded ? coded_bytes : object_bytes; }
   // Within which equal keys are one chunk to the eviction policy.
@@ -44,7 +46,7 @@ class Object {
   struct Origin {
     // These two decide whether it may be written to a lower tier.
     uint32_t epoch = 0;       // The cache's, when its store began.
-    bool is_private = false;  // It came from this daemon's own disk.
+    bool is_private = false;  // It came from this daemon's own disk, or from an earlier daemon.
 
     bool coded = false;
     bool gpu_only = false;
@@ -86,7 +88,7 @@ class Object {
   Shelf& shelf_;
   const Key key_;
   const Key parent_;
-  const memory::Allocation bytes_;
+  memory::Allocation bytes_;
   uint64_t last_use_ = 0;
   const uint32_t position_;
   uint32_t pins_ = 0;
@@ -100,7 +102,8 @@ class Object {
   Kind kind_ = 0;
   bool holds_parent_ : 1 = false;
   bool spare_ : 1 = true;
-  bool held_ : 1 = false;  // By the operator.
+  bool held_ : 1 = false;      // By the operator.
+  bool labelled_ : 1 = false;  // The catalog has it.
 };
 
 // Least recently used first.
@@ -139,6 +142,9 @@ struct Shelf {
   uint64_t held_bytes = 0;
   size_t users = 0;     // Writers and sweeps, which keep it even while it is empty.
   bool purged = false;  // Nobody finds it or adds to it any more.
+  // In the catalog of a surviving pool, from its first object on.
+  memory::Catalog::Id record = memory::Catalog::kNone;
+  uint64_t serial = 0;
 };
 
 inline uint64_t Object::stored_bytes() const { return shelf_.space.StoredBytes(coded_); }

@@ -66,6 +66,9 @@ std::vector<Setting> KeysOf(Settings& settings) {
             std::identity()),
       Plain({"host_pool.size", "The cache's capacity: a size, or a share of memory such as 40%"},
             depot.host_pool_bytes, ReadPoolSize, ShowSize),
+      Plain(
+          {"host_pool.path", "A folder on tmpfs or hugetlbfs, where the pool outlasts the daemon"},
+          depot.host_pool_path, std::mem_fn(&Value::AsPath), std::identity()),
       Plain({"host_pool.segment_size", "How much is touched and pinned at a time"},
             depot.host_segment_bytes, ReadSegmentSize, ShowSize),
       Count({"host_pool.max_objects", "Bounds the index; one for each 16 KiB of the pool if unset"},
@@ -133,14 +136,18 @@ std::vector<Setting> KeysOf(const std::string& tenant_name, Tenant& tenant) {
   });
 }
 
-std::vector<ShownSetting> Show(Settings settings) {
-  settings.depot.max_objects = settings.depot.budget().max_objects;
+std::vector<Setting> AllKeysOf(Settings& settings) {
   std::vector<Setting> all = KeysOf(settings);
   for (auto& [name, tenant] : settings.tenants) {
     std::ranges::move(KeysOf(name, tenant), std::back_inserter(all));
   }
+  return all;
+}
+
+std::vector<ShownSetting> Show(Settings settings) {
+  settings.depot.max_objects = settings.depot.budget().max_objects;
   std::vector<ShownSetting> shown;
-  for (const Setting& setting : all) {
+  for (const Setting& setting : AllKeysOf(settings)) {
     const std::string& origin = settings.origins[setting.key];
     if (setting.form != Setting::Form::kSecretFile) {
       shown.push_back({setting.key, setting.show(), origin});

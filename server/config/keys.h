@@ -7,6 +7,8 @@ namespace kvdepot::config {
 // Every setting but those of the tenants. They read and change `settings`.
 std::vector<Setting> KeysOf(Settings& settings);
 std::vector<Setting> KeysOf(const std::string& tenant_name, Tenant& tenant);
+// Both of those, for every tenant.
+std::vector<Setting> AllKeysOf(Settings& settings);
 
 // The levels' names, in the order of LogLevel.
 const std::vector<std::string>& LogLevelNames();

@@ -128,7 +128,9 @@ Setting Listener(Name name, std::optional<Address>& variable) {
 }
 
 Setting TextFile(Name name, std::optional<File>& variable) {
-  return Plain(std::move(name), variable, ReadFile, std::mem_fn(&File::path));
+  Setting setting = Plain(std::move(name), variable, ReadFile, std::mem_fn(&File::path));
+  setting.hidden = [&variable] { return variable ? variable->text : ""; };
+  return setting;
 }
 
 Setting Secret(Name name, std::string& variable, size_t least_length) {
@@ -146,6 +148,7 @@ Setting Secret(Name name, std::string& variable, size_t least_length) {
     return secret.empty() ? "" : "(hidden)";
   });
   setting.form = Setting::Form::kSecret;
+  setting.hidden = [&variable] { return variable; };
   return setting;
 }
 

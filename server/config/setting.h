@@ -37,6 +37,8 @@ struct Setting {
   std::function<absl::Status(const Value&)> read;  // Checks the value, and applies it.
   std::function<std::string()> show;               // Empty if it is unset.
   Form form = Form::kPlain;
+  // The part of the value that is never shown: a secret, or the text of a file.
+  std::function<std::string()> hidden = [] { return ""; };
 };
 
 // What names a setting, and explains it in a line.

@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "server/cache/restorer.h"
 #include "server/depot/store.h"
 
 namespace kvdepot::depot {
@@ -49,10 +50,25 @@ absl::StatusOr<std::unique_ptr<Depot>> Depot::Create(const Options& options) {
   KVD_ASSIGN_OR_RETURN(auto host_pool,
                        memory::HostPool::Create({.bytes = options.host_pool_bytes,
                                                  .segment_bytes = options.host_segment_bytes,
+                                                 .path = options.host_pool_path,
                                                  .nodes = Devices::GpuNodes}));
   std::unique_ptr<Depot> depot(new Depot(options, std::move(host_pool)));
   KVD_RETURN_IF_ERROR(depot->tiers_.Open(options));
+  depot->Restore();
   return depot;
+}
+
+void Depot::Restore() {
+  if (host_pool_->catalog() == nullptr) return;
+  cache::Restorer restorer(cache_, *host_pool_->catalog(), host_pool_->TakeRecovered());
+  // The accounts come first, so that the tiers' purge generations are older than the objects.
+  std::vector<std::shared_ptr<Account>> accounts;
+  for (const cache::Space& space : restorer.Spaces()) {
+    accounts.push_back(ledger_.Open(space.tenant, *space.description));
+  }
+  const cache::Restorer::Totals totals = restorer.Restore();
+  spdlog::info("the pool in {} has kept {} objects, {} in all", Quote(options_.host_pool_path),
+               totals.objects, FormatBytes(totals.bytes));
 }
 
 Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool)
@@ -125,7 +141,7 @@ void Depot::Lookup(LookupRequest request, LookupCallback done) {
   if (spaces.empty()) return answer(request.keys, nullptr);
   // A shorter hit is of more use than an answer that comes too late.
   const absl::Duration time =
-      std::min(absl::FromChrono(options_.fetch_timeout), request.patience * 0.8);
+      std::min(absl::FromChrono(fetch_timeout_.load()), request.patience * 0.8);
   tiers_.Prefetch(
       {std::move(spaces), std::move(request.keys), absl::Now() + time},
       [answer = std::move(answer)](const Fetch& fetch) { answer(fetch.keys(), &fetch); });
@@ -191,7 +207,7 @@ absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<co
   if (!lease.ok()) warn(tenant);
   KVD_ASSIGN_OR_RETURN(result.lease, lease);
   result.hit_chunks = hit.chunks;
-  result.lease_time = options_.lease_time;
+  result.lease_time = leases_.lifetime();
   return result;
 }
 
@@ -248,6 +264,12 @@ void Depot::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
     ExpireLeases();
   }
   cache_.SetQuota(tenant, bytes);
+}
+
+void Depot::SetTimeouts(const Options& options) {
+  fetch_timeout_ = options.fetch_timeout;
+  const absl::MutexLock lock(&mutex_);
+  leases_.SetLifetime(options.lease_time);
 }
 
 absl::Status Depot::Flush(const Progress& progress, absl::Time deadline) {

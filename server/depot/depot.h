@@ -57,6 +57,9 @@ class Depot {
   // Evicts what the tenant holds beyond it.
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
 
+  // Takes lease_time and fetch_timeout from these.
+  void SetTimeouts(const Options& options);
+
   // Waits for the stores that are under way, and writes the host pool to the lower tiers.
   absl::Status Flush(const Progress& progress, absl::Time deadline = absl::InfiniteFuture());
   // From now until Resume, lookups miss and stores are shed. Waits for the leases and transfers
@@ -78,6 +81,9 @@ class Depot {
 
  private:
   Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool);
+
+  // Brings back what an earlier daemon has left in a surviving pool.
+  void Restore();
 
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
   // A pool that holds less than the engines' own caches do has little that they lack.
@@ -103,10 +109,12 @@ class Depot {
   cache::Cache cache_;
   LowerTiers tiers_{cache_};
   Ledger ledger_;
-  ThreadPool unmapper_{1};  // Unmapping is slow, and must not hold up a queue or an RPC.
+  ThreadPool unmapper_{"unmapper",
+                       1};  // Unmapping is slow, and must not hold up a queue or an RPC.
   Devices devices_;
   WaitingRoom waiting_room_;
   std::atomic<bool> draining_ = false;
+  std::atomic<std::chrono::milliseconds> fetch_timeout_{options_.fetch_timeout};
 
   absl::Mutex mutex_;  // Taken before the cache's.
   Registry registry_ ABSL_GUARDED_BY(mutex_);

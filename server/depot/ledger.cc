@@ -22,7 +22,7 @@ Key IdOf(const std::string& tenant, const Namespace& name_space) {
   return hasher.Finish();
 }
 
-bool IsUnrewarded(const Account& account, uint64_t pool_bytes) {
+bool IsNeverHit(const Account& account, uint64_t pool_bytes) {
   constexpr uint64_t kManyStores = 100;
   constexpr auto kLongTime = std::chrono::minutes(10);
   return account.hit_tokens == 0 && account.loaded_bytes == 0 && account.stores > 1 &&
@@ -55,7 +55,7 @@ std::vector<Ledger::Entry> Ledger::List() {
   std::vector<Entry> entries;
   entries.reserve(accounts_.size());
   for (const auto& [id, account] : accounts_) {
-    entries.push_back({account, usages[id], IsUnrewarded(*account, pool_bytes_)});
+    entries.push_back({account, usages[id], IsNeverHit(*account, pool_bytes_)});
   }
   return entries;
 }

@@ -22,7 +22,7 @@ class Ledger {
   struct Entry {
     std::shared_ptr<const Account> account;
     cache::Cache::Usage usage;
-    bool unrewarded = false;  // It has been written for long, and never been hit.
+    bool never_hit = false;  // It has been written for long, and never been hit.
   };
 
   // The cache and the tiers must outlive it.

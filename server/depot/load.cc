@@ -77,7 +77,7 @@ void Load::FindMore() {
       if (source.object == nullptr) {
         if (plan.Copies(chunk)) Miss(chunk);
       } else if (gpu_cache() != nullptr) {
-        source.gpu_copy = gpu_cache()->Find(*source.object, visit());
+        source.gpu_copy = gpu_cache()->Find(*source.object, sequence());
       }
     }
   }
@@ -109,7 +109,7 @@ bool Load::Add(uint32_t chunk, uint64_t max_cost, transfer::Piece& piece, Flight
     if (form.layers == 0) continue;
     std::byte* gpu_copy = source.gpu_copy.get();
     if (gpu_copy == nullptr && gpu_cache() != nullptr && !by_layer_) {
-      if (auto room = gpu_cache()->Reserve(source.object->stored_bytes(), visit())) {
+      if (auto room = gpu_cache()->Reserve(source.object->stored_bytes(), sequence())) {
         form.route = transfer::Route::kPromotion;
         gpu_copy = room.get();
         flight.promotions.push_back({source.object, std::move(room)});
@@ -140,7 +140,7 @@ void Load::PieceEnded(const transfer::Piece& /*piece*/, const absl::Status& stat
   }
   if (flight.finished_layers > 0 && result_.failure.ok()) MarkLayersLoaded(flight.finished_layers);
   for (auto& [object, copy] : flight.promotions) {
-    gpu_cache()->Insert(*object, std::move(copy), visit());
+    gpu_cache()->Insert(*object, std::move(copy), sequence());
   }
   std::fill(copied_.begin() + flight.chunks.first, copied_.begin() + flight.chunks.end, true);
   result_.bytes += flight.bytes;

@@ -117,7 +117,7 @@ void Operation::Start() {
     return;
   }
   start_ = cache::Clock::now();
-  if (gpu_cache() != nullptr) visit_ = gpu_cache()->NewVisit();
+  if (gpu_cache() != nullptr) sequence_ = gpu_cache()->NextSequence();
   transfer::Device& device = *attachment_->memory.device;
   (is_load() ? device.loads() : device.stores()).Submit(shared_from_this());
 }

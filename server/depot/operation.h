@@ -51,7 +51,7 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   const std::vector<layout::CopyPlan>& plans() const { return plans_; }
   Counters& counters() { return counters_; }
   cache::GpuCache* gpu_cache() const { return attachment_->memory.gpu_cache; }
-  cache::GpuCache::Visit visit() const { return visit_; }
+  cache::GpuCache::Sequence sequence() const { return sequence_; }
 
  private:
   // How many it takes to plan it: a few bytes of a request can stand for millions.
@@ -78,7 +78,7 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   uint64_t address_count_ = 0;
   bool accepted_ = false;
   cache::Clock::time_point start_;
-  cache::GpuCache::Visit visit_ = 0;
+  cache::GpuCache::Sequence sequence_ = 0;
   std::vector<layout::CopyPlan> plans_;  // One for each transfer group.
 };
 

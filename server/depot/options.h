@@ -12,6 +12,7 @@ namespace kvdepot::depot {
 
 struct Options {
   uint64_t host_pool_bytes = 4 * kGiB;
+  std::string host_pool_path;  // Empty for a pool that ends with the daemon.
   uint64_t host_segment_bytes = 256 * kMiB;
   std::optional<uint64_t> max_objects;
   cache::Policy::Name eviction = cache::Policy::Name::kAdaptive;
@@ -34,7 +35,7 @@ struct Options {
     constexpr uint64_t kBytesPerObject = 16 * kKiB;
     return {host_pool_bytes,
             max_objects.value_or(std::max<uint64_t>(host_pool_bytes / kBytesPerObject, 65536)),
-            tiers::MemoryFor(disk) + tiers::MemoryFor(cluster)};
+            tiers::MemoryFor(disk) + tiers::MemoryFor(cluster), !host_pool_path.empty()};
   }
 };
 

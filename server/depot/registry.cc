@@ -61,6 +61,7 @@ absl::Status CheckFits(const Instance& instance, const Attachment& attachment) {
 // A space's id covers all that decides who may share its objects.
 std::vector<cache::Space> SpacesOf(const Attachment& attachment) {
   const Account& account = *attachment.account;
+  const auto description = std::make_shared<Namespace>(account.name_space);
   Hasher hasher;
   std::vector<cache::Space> spaces;
   for (const layout::TransferGroup& group : attachment.grouping.groups) {
@@ -75,7 +76,8 @@ std::vector<cache::Space> SpacesOf(const Attachment& attachment) {
                       .name_space = account.id,
                       .shard = shard,
                       .group = number,
-                      .replicated = group.replica_of.has_value()});
+                      .replicated = group.replica_of.has_value(),
+                      .description = description});
   }
   return spaces;
 }

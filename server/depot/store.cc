@@ -76,7 +76,7 @@ transfer::Piece Store::NextPiece(uint64_t max_cost) {
       auto form = transfer::Form::Paged(transfer::Route::kHostPool, *plan.geometry,
                                         target.room.coded, 0, plan.geometry->layers());
       if (gpu_cache() != nullptr) {
-        target.gpu_copy = gpu_cache()->Reserve(form.layers * form.layer_bytes, visit());
+        target.gpu_copy = gpu_cache()->Reserve(form.layers * form.layer_bytes, sequence());
         if (target.gpu_copy) form.route = transfer::Route::kGpuCache;
       }
       target.index = piece.Add(form, {&target.room.bytes, target.gpu_copy.get()},
@@ -127,7 +127,7 @@ void Store::Publish(const transfer::Piece& piece, Flight& flight) {
   cache::Pins gpu_only = writer_->Publish(std::move(filled));
   if (gpu_only.size() == 0) return;
   for (size_t i = 0; i < gpu_only.size(); ++i) {
-    if (gpu_only[i] != nullptr) gpu_cache()->Insert(*gpu_only[i], gpu_copies[i], visit());
+    if (gpu_only[i] != nullptr) gpu_cache()->Insert(*gpu_only[i], gpu_copies[i], sequence());
   }
   attachment().memory.device->write_backs().Submit(
       std::make_shared<WriteBack>(owner(), std::move(gpu_only), std::move(gpu_copies)));

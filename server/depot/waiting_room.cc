@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "common/thread_pool.h"
+
 namespace kvdepot::depot {
 namespace {
 
-// A GPU's write to shared memory wakes nobody, so the room polls while it has guests: often at
-// first, and less often the longer they stay.
+// A GPU's write to shared memory wakes nobody, so this polls while any transfer is waiting: often
+// at first, and less often the longer they wait.
 constexpr absl::Duration kFirstPause = absl::Microseconds(10);
 constexpr absl::Duration kLongestPause = absl::Microseconds(500);
 
@@ -39,6 +41,7 @@ void WaitingRoom::Add(std::shared_ptr<Operation> operation) {
 }
 
 void WaitingRoom::Run() {
+  NameThread("order-poller");
   std::vector<std::shared_ptr<Operation>> waiting;
   absl::Duration pause = kFirstPause;
   while (true) {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "common/limits.h"
+#include "server/memory/catalog.h"
 #include "server/memory/free_list.h"
 
 namespace kvdepot::memory {
@@ -22,6 +23,13 @@ class Allocation {
   Allocation(Allocation&& other) noexcept;
   Allocation& operator=(Allocation&& other) noexcept;
   ~Allocation();
+
+  size_t size() const;
+
+  // These two require a catalog. The first makes the contents, which must be complete, outlast the
+  // daemon under this label. It returns false if the catalog is full.
+  bool Label(std::string_view label);
+  void SetHint(uint64_t hint);
 
   // Null if it is in several extents.
   std::byte* contiguous_start() const {
@@ -51,6 +59,7 @@ class Allocation {
 
   Allocator* owner_;
   absl::InlinedVector<Extent, 1> extents_;
+  Catalog::Id record_ = Catalog::kNone;
 };
 
 // Hands out memory for objects of any mix of sizes. Since an object may be split, fragmentation
@@ -60,8 +69,18 @@ class Allocator {
   static constexpr size_t kAlignment = 256;
   static size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
-  // Adds memory on a NUMA node. An extent spans two segments only if they touch.
-  void AddSegment(Extent segment, int node);
+  // Before any other call. Every allocation then has a record in the catalog, from before its
+  // first byte is written until before its memory is reused. `segments` are in order of address,
+  // and give each its number. Both must outlive this.
+  void KeepRecordsIn(Catalog& catalog, std::span<const Extent> segments);
+  // Null unless that has been called.
+  Catalog* catalog() const { return catalog_; }
+
+  // Adds memory on a NUMA node. An extent spans two segments only if they touch. The parts that
+  // are `used`, in order, are for Adopt.
+  void AddSegment(Extent segment, int node, std::span<const Extent> used = {});
+  // Takes over the memory of a record that an earlier daemon has left.
+  Allocation Adopt(Catalog::Id record, std::span<const Catalog::Place> places);
 
   // Prefers memory on `node`. Fails if something must be freed first; unless `use_any_hole` is set,
   // that may be only so that the object is not split into short extents.
@@ -76,10 +95,14 @@ class Allocator {
   // Shorter extents slow copies down, so they are used only when holes have grown to a 32nd.
   static constexpr size_t kShortExtent = 64 * kKiB;
 
+  Catalog::Id Record(const Allocation& allocation, std::string_view label);
   void Free(std::span<const Extent> extents);
   void FreeLocked(std::span<const Extent> extents) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  mutable absl::Mutex mutex_;
+  Catalog* catalog_ = nullptr;
+  std::span<const Extent> segments_;
+
+  mutable absl::Mutex mutex_;  // Taken before the catalog's.
   std::map<int, FreeList> free_by_node_ ABSL_GUARDED_BY(mutex_);
   absl::btree_map<const std::byte*, FreeList*> list_by_segment_ ABSL_GUARDED_BY(mutex_);
   size_t capacity_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "common/limits.h"
+#include "server/memory/catalog.h"
 
 namespace kvdepot::memory {
 
@@ -20,9 +21,11 @@ struct HostBudget {
   uint64_t pool_bytes = 0;
   uint64_t max_objects = 0;
   uint64_t tier_bytes = 0;  // The lower tiers' buffers and index.
+  bool has_catalog = false;
 
   uint64_t bytes() const {
-    return pool_bytes + max_objects * kIndexBytesPerObject + tier_bytes + kProgramBytes;
+    const uint64_t per_object = kIndexBytesPerObject + (has_catalog ? Catalog::kSlotBytes : 0);
+    return pool_bytes + max_objects * per_object + tier_bytes + kProgramBytes;
   }
 };
 

@@ -53,7 +53,7 @@ std::string Describe(const v1::Selection& selection) {
 
 absl::Status AdminService::Check(const Context& context, Right right) const {
   const auto header = context.client_metadata().find("authorization");
-  return Authorise(daemon_.settings, door_, right,
+  return Authorise(*daemon_.settings(), door_, right,
                    header == context.client_metadata().end()
                        ? std::string_view()
                        : std::string_view(header->second.data(), header->second.size()));
@@ -93,12 +93,12 @@ grpc::Status AdminService::ListNamespaces(Context* context,
 
 grpc::Status AdminService::GetSettings(Context* context, const v1::GetSettingsRequest* /*request*/,
                                        v1::GetSettingsResponse* response) {
-  return Read(*context, [&] { *response = ReportSettings(daemon_.settings); });
+  return Read(*context, [&] { *response = ReportSettings(*daemon_.settings()); });
 }
 
 grpc::Status AdminService::Diagnose(Context* context, const v1::DiagnoseRequest* /*request*/,
                                     v1::DiagnoseResponse* response) {
-  return Read(*context, [&] { *response = ReportDiagnosis(daemon_.settings); });
+  return Read(*context, [&] { *response = ReportDiagnosis(*daemon_.settings()); });
 }
 
 grpc::Status AdminService::WatchEvents(Context* context, const v1::WatchEventsRequest* request,
@@ -168,7 +168,7 @@ grpc::Status AdminService::SetQuota(Context* context, const v1::SetQuotaRequest*
   const std::string what =
       fmt::format("set the quota of {} to {}", Quote(name), quota ? FormatBytes(*quota) : "none");
   return Change(*context, what, [&]() -> absl::Status {
-    KVD_RETURN_IF_ERROR(CheckIsTenant(daemon_.settings, name));
+    KVD_RETURN_IF_ERROR(CheckIsTenant(*daemon_.settings(), name));
     const auto tenants = depot_.cache().GetReport().tenants;
     if (tenants.size() >= kMostQuotas && !tenants.contains(name)) {
       return absl::ResourceExhaustedError("there are too many tenants; lift unused quotas");
@@ -200,6 +200,14 @@ grpc::Status AdminService::SetLogLevel(Context* context, const v1::SetLogLevelRe
                                        v1::SetLogLevelResponse* /*response*/) {
   return Change(*context, "set the log level to " + Quote(request->level()),
                 [&] { return service::SetLogLevel(request->level()); });
+}
+
+grpc::Status AdminService::Reload(Context* context, const v1::ReloadRequest* /*request*/,
+                                  v1::ReloadResponse* response) {
+  return Change(*context, "reload the settings", [&]() -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(*response, reloader_.Reload(door_));
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace kvdepot::service

@@ -2,14 +2,15 @@
 
 #include "kvdepot/v1/admin.grpc.pb.h"
 #include "server/service/access.h"
-#include "server/service/daemon.h"
+#include "server/service/reloader.h"
 
 namespace kvdepot::service {
 
 // The operators' service behind one door. Its calls run on gRPC's own threads, and may wait.
 class AdminService final : public v1::Admin::Service {
  public:
-  AdminService(Daemon& daemon, Door door) : daemon_(daemon), depot_(daemon.depot), door_(door) {}
+  AdminService(Daemon& daemon, Reloader& reloader, Door door)
+      : daemon_(daemon), depot_(daemon.depot), reloader_(reloader), door_(door) {}
 
  private:
   using Context = grpc::ServerContext;
@@ -46,6 +47,8 @@ class AdminService final : public v1::Admin::Service {
                             v1::DetachWorkerResponse* response) override;
   grpc::Status SetLogLevel(Context* context, const v1::SetLogLevelRequest* request,
                            v1::SetLogLevelResponse* response) override;
+  grpc::Status Reload(Context* context, const v1::ReloadRequest* request,
+                      v1::ReloadResponse* response) override;
 
   // Every call goes through one of these, which run it only for a caller with the right.
   absl::Status Check(const Context& context, Right right) const;
@@ -60,6 +63,7 @@ class AdminService final : public v1::Admin::Service {
 
   Daemon& daemon_;
   depot::Depot& depot_;
+  Reloader& reloader_;
   const Door door_;
   std::atomic<int> watchers_ = 0;
 };

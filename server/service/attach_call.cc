@@ -40,7 +40,9 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
   }
   KVD_ASSIGN_OR_RETURN(depot::Identity identity, IdentityOf(request));
   identity.process = delivery.sender;
-  KVD_ASSIGN_OR_RETURN(identity.tenant, VerifyTenant(service.settings, identity, request.token()));
+  const Daemon& daemon = service.daemon;
+  KVD_ASSIGN_OR_RETURN(identity.tenant,
+                       VerifyTenant(*daemon.settings(), identity, request.token()));
 
   std::vector<UniqueFd>& claimed = delivery.descriptors;
   if (request.has_pidfd_index()) {
@@ -52,16 +54,23 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
   }
   KVD_ASSIGN_OR_RETURN(memory::Region mailbox, ImportMailbox(request, claimed));
   KVD_ASSIGN_OR_RETURN(depot::AttachRequest imported,
-                       Import(request, claimed, service.depot.devices()));
+                       Import(request, claimed, daemon.depot.devices()));
   imported.identity = std::move(identity);
-  KVD_ASSIGN_OR_RETURN(const auto attachment, service.depot.Attach(std::move(imported)));
+  KVD_ASSIGN_OR_RETURN(const auto attachment, daemon.depot.Attach(std::move(imported)));
   token_ = attachment->token;
+  // A reload during the import has not seen this attachment.
+  const std::shared_ptr<const config::Settings> settings = daemon.settings();
+  if (const auto tenant = VerifyTenant(*settings, attachment->identity, request.token());
+      !tenant.ok()) {
+    daemon.depot.Detach(token_).IgnoreError();
+    return tenant.status();
+  }
   if (mailbox.start) {
     service.early_starters.Add(std::string(BytesOf(token_)),
-                               std::make_shared<EarlyStarter>(service.depot, std::move(mailbox)));
+                               std::make_shared<EarlyStarter>(daemon.depot, std::move(mailbox)));
   }
   attachment_ = attachment;
-  return ToMessage(*attachment, service.settings.depot, service.boot_id);
+  return ToMessage(*attachment, settings->depot, daemon.boot_id);
 }
 
 void AttachCall::OnDone() {
@@ -71,7 +80,7 @@ void AttachCall::OnDone() {
 
 void AttachCall::Watch(const Service& service) {
   if (done_ || attachment_.expired() || HasExited(worker_process_)) {
-    service.depot.Detach(token_).IgnoreError();
+    service.daemon.depot.Detach(token_).IgnoreError();
     service.early_starters.Remove(std::string(BytesOf(token_)));
     Finish(absl::OkStatus());
     return;

@@ -5,8 +5,7 @@
 #include <optional>
 
 #include "kvdepot/v1/cache.grpc.pb.h"
-#include "server/config/settings.h"
-#include "server/depot/depot.h"
+#include "server/service/daemon.h"
 #include "server/service/descriptor_socket.h"
 #include "server/service/early_starter.h"
 #include "server/service/logging.h"
@@ -20,12 +19,10 @@ class AttachCall : public std::enable_shared_from_this<AttachCall> {
  public:
   // The parts of the service that it uses, which outlive it.
   struct Service {
-    depot::Depot& depot;
+    const Daemon& daemon;
     DescriptorSocket& descriptors;
     EarlyStarters& early_starters;
-    const config::Settings& settings;
     RepeatFilter& refusals;
-    const std::string& boot_id;
   };
 
   explicit AttachCall(RpcLoop& loop) : ticket_(loop), loop_(loop) {}

@@ -16,8 +16,7 @@ using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
 void CacheService::Start(RpcLoop& loop) {
   Serve<AttachCall>(loop, service_, &Methods::RequestAttach, [this](const auto& call) {
     attacher_.Post([this, call] {
-      call->Open(
-          {depot_, descriptors_, early_starters_, daemon_.settings, refusals_, daemon_.boot_id});
+      call->Open({daemon_, descriptors_, early_starters_, refusals_});
     });
   });
   Serve<DetachCall>(loop, service_, &Methods::RequestDetach, [this](const auto& call) {

@@ -39,7 +39,7 @@ class CacheService {
   RepeatFilter refusals_;  // For the attacher alone.
   EarlyStarters early_starters_;
   Methods service_;
-  ThreadPool attacher_{1};
+  ThreadPool attacher_{"attacher", 1};
 };
 
 }  // namespace kvdepot::service

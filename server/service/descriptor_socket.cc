@@ -10,6 +10,7 @@
 #include "common/sockets.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/thread_pool.h"
 
 namespace kvdepot::service {
 namespace {
@@ -61,6 +62,7 @@ absl::StatusOr<DescriptorSocket::Delivery> DescriptorSocket::Claim(const Key& ti
 }
 
 void DescriptorSocket::Run() {
+  NameThread("descriptors");
   constexpr size_t kOwn = 2;
   std::vector<pollfd> watched = {{.fd = stop_.get(), .events = POLLIN},
                                  {.fd = listener_.get(), .events = POLLIN}};

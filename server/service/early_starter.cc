@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include "common/thread_pool.h"
+
 namespace kvdepot::service {
 
 // Answers the call once both it and the transfer's result have come, in either order.
@@ -42,6 +44,7 @@ EarlyStarter::~EarlyStarter() {
 }
 
 void EarlyStarter::Run() {
+  NameThread("mailbox");
   while (!stopping_) {
     {
       const absl::MutexLock lock(&mutex_);

@@ -4,6 +4,7 @@
 #include <httplib.h>
 
 #include "common/status.h"
+#include "common/thread_pool.h"
 #include "server/service/access.h"
 #include "server/service/metrics.h"
 
@@ -35,7 +36,7 @@ void Answer(const Daemon& daemon, const Request& request, Response& response) {
   if (request.path == "/readyz") return say(daemon.IsReady() ? 200 : 503, daemon.state());
   if (request.path != "/metrics") return say(404, "try /metrics, /livez or /readyz");
 
-  const absl::Status allowed = Authorise(daemon.settings, Door::kTcp, Right::kRead,
+  const absl::Status allowed = Authorise(*daemon.settings(), Door::kTcp, Right::kRead,
                                          request.get_header_value("Authorization"));
   if (!allowed.ok()) {
     response.set_header("WWW-Authenticate", "Bearer");
@@ -48,7 +49,7 @@ void Answer(const Daemon& daemon, const Request& request, Response& response) {
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Listen(const Daemon& daemon,
                                                                config::Address& address) {
-  std::unique_ptr<httplib::Server> server = MakeServer(daemon.settings.tcp);
+  std::unique_ptr<httplib::Server> server = MakeServer(daemon.settings()->tcp);
   if (!server->is_valid())
     return InvalidArgument("OpenSSL refuses the TLS files; make a stronger key");
   server->new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
@@ -76,7 +77,10 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Listen(const Daemon& dae
 }
 
 HttpServer::HttpServer(std::unique_ptr<httplib::Server> server)
-    : server_(std::move(server)), thread_([this] { server_->listen_after_bind(); }) {
+    : server_(std::move(server)), thread_([this] {
+        NameThread("metrics");
+        server_->listen_after_bind();
+      }) {
   // Until then, a stop would be lost.
   while (!server_->is_running()) absl::SleepFor(absl::Milliseconds(1));
 }

@@ -142,7 +142,7 @@ std::string RenderMetrics(const Daemon& daemon) {
   AddTraffic(status.counters(), daemon.depot.counters(), page);
   AddHoldings(status, page);
   AddTiers(status, page);
-  AddTenants(status, daemon.settings, page);
+  AddTenants(status, *daemon.settings(), page);
   return page.Render();
 }
 

@@ -90,8 +90,8 @@ v1::GetStatusResponse ReportStatus(const Daemon& daemon) {
   status.set_state(daemon.state());
   status.set_log_level(GetLogLevel());
   if (daemon.started) {
-    status.set_admin_address(daemon.admin_address);
-    status.set_metrics_address(daemon.metrics_address);
+    if (daemon.admin_address) status.set_admin_address(daemon.admin_address->text());
+    if (daemon.metrics_address) status.set_metrics_address(daemon.metrics_address->text());
   }
 
   const depot::Depot::Report report = daemon.depot.GetReport();
@@ -103,7 +103,7 @@ v1::GetStatusResponse ReportStatus(const Daemon& daemon) {
   }
   for (const std::string& warning : report.warnings) status.add_warnings(warning);
   for (const depot::Ledger::Entry& entry : daemon.depot.ledger().List()) {
-    if (entry.unrewarded) status.add_warnings(WarningOf(*entry.account));
+    if (entry.never_hit) status.add_warnings(WarningOf(*entry.account));
   }
   return status;
 }
@@ -145,7 +145,7 @@ v1::ListNamespacesResponse ReportNamespaces(depot::Depot& depot) {
   for (const auto& attachment : depot.Attachments()) ++workers[attachment->account->id];
 
   v1::ListNamespacesResponse list;
-  for (const auto& [account, usage, unrewarded] : depot.ledger().List()) {
+  for (const auto& [account, usage, never_hit] : depot.ledger().List()) {
     v1::NamespaceStatus& status = *list.add_namespaces();
     status.set_id(HexOf(account->id));
     status.set_tenant(account->tenant);

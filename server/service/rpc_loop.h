@@ -7,6 +7,7 @@
 #include <memory>
 #include <thread>
 
+#include "common/thread_pool.h"
 #include "proto/rpc.h"
 #include "server/service/wire.h"
 
@@ -29,7 +30,10 @@ class RpcLoop {
   };
 
   explicit RpcLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue)
-      : queue_(std::move(queue)), thread_([this] { rpc::RunHandlers(*queue_); }) {}
+      : queue_(std::move(queue)), thread_([this] {
+          NameThread("rpc");
+          rpc::RunHandlers(*queue_);
+        }) {}
 
   // Requires that the server has shut down. Waits for the calls that are left.
   ~RpcLoop() {

@@ -43,7 +43,8 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const config::Tcp& tcp) {
 // The operators' service, behind one door.
 class AdminServer {
  public:
-  AdminServer(Daemon& daemon, Door door) : admin_(daemon, door), health_(daemon) {}
+  AdminServer(Daemon& daemon, Reloader& reloader, Door door)
+      : admin_(daemon, reloader, door), health_(daemon) {}
   ~AdminServer() {
     health_.Stop();
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
@@ -67,9 +68,14 @@ class AdminServer {
 
 class Listeners final : public Server {
  public:
-  Listeners(const config::Settings& settings, depot::Depot& depot,
+  Listeners(const config::Settings& settings, SettingsReader read_again, depot::Depot& depot,
             std::unique_ptr<DescriptorSocket> descriptors)
-      : daemon_{settings, depot}, descriptors_(std::move(descriptors)) {}
+      : daemon_(settings, depot),
+        reloader_(daemon_, std::move(read_again),
+                  [this] {
+                    return ListenOnTcp(daemon_.admin_address, daemon_.metrics_address).status();
+                  }),
+        descriptors_(std::move(descriptors)) {}
 
   ~Listeners() override {
     daemon_.started = false;
@@ -80,9 +86,10 @@ class Listeners final : public Server {
   }
 
   absl::Status Start() {
-    const config::Settings& settings = daemon_.settings;
+    const config::Settings settings = *daemon_.settings();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    KVD_RETURN_IF_ERROR(ListenOnTcp(settings.tcp));
+    KVD_ASSIGN_OR_RETURN(std::tie(daemon_.admin_address, daemon_.metrics_address),
+                         ListenOnTcp(settings.tcp.admin, settings.tcp.metrics));
     KVD_RETURN_IF_ERROR(ListenForWorkers(settings.socket));
     const std::string admin_socket = AdminSocketPath(settings.socket);
     if (local_admin_.Listen(GrpcTarget(admin_socket), grpc::InsecureServerCredentials()) == 0) {
@@ -95,26 +102,32 @@ class Listeners final : public Server {
     return absl::OkStatus();
   }
 
+  absl::Status Reload() override { return reloader_.Reload(Door::kAdminSocket).status(); }
+  std::shared_ptr<const config::Settings> settings() const override { return daemon_.settings(); }
+
  private:
-  absl::Status ListenOnTcp(const config::Tcp& tcp) {
-    if (std::optional<config::Address> address = tcp.metrics) {
-      auto http = HttpServer::Listen(daemon_, *address);
+  using Address = std::optional<config::Address>;
+
+  // Replaces any earlier listeners. Returns the two addresses, with the ports that were taken.
+  absl::StatusOr<std::pair<Address, Address>> ListenOnTcp(Address admin, Address metrics) {
+    if (metrics) {
+      http_.reset();
+      auto http = HttpServer::Listen(daemon_, *metrics);
       if (!http.ok()) return Within("tcp.metrics", http.status());
       http_ = *std::move(http);
-      daemon_.metrics_address = address->text();
-      spdlog::info("serving metrics at {}", address->text());
+      spdlog::info("serving metrics at {}", metrics->text());
     }
-    if (std::optional<config::Address> address = tcp.admin) {
-      const int port = remote_admin_.Listen(address->text(), CredentialsOf(tcp));
+    if (admin) {
+      const int port = remote_admin_.emplace(daemon_, reloader_, Door::kTcp)
+                           .Listen(admin->text(), CredentialsOf(daemon_.settings()->tcp));
       if (port == 0) {
         return absl::FailedPreconditionError(fmt::format(
-            "tcp.admin: cannot listen on {}; choose a free port of this machine", address->text()));
+            "tcp.admin: cannot listen on {}; choose a free port of this machine", admin->text()));
       }
-      address->port = static_cast<uint16_t>(port);
-      daemon_.admin_address = address->text();
-      spdlog::info("serving admin calls at {}", address->text());
+      admin->port = static_cast<uint16_t>(port);
+      spdlog::info("serving admin calls at {}", admin->text());
     }
-    return absl::OkStatus();
+    return std::pair(admin, metrics);
   }
 
   absl::Status ListenForWorkers(const std::string& socket) {
@@ -131,23 +144,27 @@ class Listeners final : public Server {
   }
 
   Daemon daemon_;
+  Reloader reloader_;
   const std::unique_ptr<DescriptorSocket> descriptors_;
   CacheService cache_{daemon_, *descriptors_};
   HealthService health_{daemon_};
   std::unique_ptr<grpc::Server> workers_;
   std::optional<RpcLoop> loop_;
-  AdminServer local_admin_{daemon_, Door::kAdminSocket};
-  AdminServer remote_admin_{daemon_, Door::kTcp};
+  std::optional<AdminServer> remote_admin_;
   std::unique_ptr<HttpServer> http_;
+  // Last, so that a reload that replaces those two has ended before they are destroyed.
+  AdminServer local_admin_{daemon_, reloader_, Door::kAdminSocket};
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const config::Settings& settings,
+                                                      SettingsReader read_again,
                                                       depot::Depot& depot) {
   KVD_ASSIGN_OR_RETURN(auto descriptors,
                        DescriptorSocket::Listen(DescriptorSocketPath(settings.socket)));
-  auto server = std::make_unique<Listeners>(settings, depot, std::move(descriptors));
+  auto server =
+      std::make_unique<Listeners>(settings, std::move(read_again), depot, std::move(descriptors));
   KVD_RETURN_IF_ERROR(server->Start());
   return server;
 }

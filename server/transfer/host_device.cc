@@ -13,7 +13,7 @@ namespace {
 class HostCopier final : public Copier {
  public:
   HostCopier(Direction direction, size_t threads)
-      : direction_(direction), depth_(4 * threads), threads_(threads) {}
+      : direction_(direction), depth_(4 * threads), threads_("host-copy", threads) {}
 
   size_t depth() const override { return depth_; }
   uint64_t piece_bytes() const override { return 4 * kMiB; }

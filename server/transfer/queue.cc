@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "common/thread_pool.h"
+
 namespace kvdepot::transfer {
 namespace {
 
@@ -22,8 +24,11 @@ constexpr absl::Duration kRetryPause = absl::Microseconds(50);
 
 }  // namespace
 
-Queue::Queue(std::unique_ptr<Copier> copier, Order order, const Queue* senior)
-    : senior_(senior), copier_(std::move(copier)), rota_(order), thread_([this] { Run(); }) {}
+Queue::Queue(std::unique_ptr<Copier> copier, Order order, const Queue* higher_priority)
+    : higher_priority_(higher_priority),
+      copier_(std::move(copier)),
+      jobs_(order),
+      thread_([this] { Run(); }) {}
 
 Queue::~Queue() {
   {
@@ -43,12 +48,12 @@ void Queue::Submit(std::shared_ptr<Job> job) {
     }
     driver_ = Driver::kSubmitter;
   }
-  rota_.Add(std::move(job));
+  jobs_.Add(std::move(job));
   for (int i = 0; i < kPiecesBySubmitter; ++i) StartPiece();
-  if (rota_.Next() == nullptr && flights_.size() == 1 && copier_->OldestEndsSoon())
+  if (jobs_.Next() == nullptr && flights_.size() == 1 && copier_->OldestEndsSoon())
     EndOldestPiece();
   const absl::MutexLock lock(&mutex_);
-  driver_ = rota_.empty() && inbox_.empty() ? Driver::kNobody : Driver::kThread;
+  driver_ = jobs_.empty() && inbox_.empty() ? Driver::kNobody : Driver::kThread;
 }
 
 absl::Time Queue::LastBacklog() const {
@@ -61,6 +66,7 @@ bool Queue::IsWanted() const {
 }
 
 void Queue::Run() {
+  NameThread("copy-queue");
   while (true) {
     {
       const absl::MutexLock lock(&mutex_, absl::Condition(this, &Queue::IsWanted));
@@ -74,20 +80,20 @@ void Queue::Run() {
 
 bool Queue::KeepDriving() {
   const absl::MutexLock lock(&mutex_);
-  for (; !inbox_.empty(); inbox_.pop_front()) rota_.Add(std::move(inbox_.front()));
-  if (!rota_.empty()) return true;
+  for (; !inbox_.empty(); inbox_.pop_front()) jobs_.Add(std::move(inbox_.front()));
+  if (!jobs_.empty()) return true;
   driver_ = Driver::kNobody;
   return false;
 }
 
 bool Queue::StartPiece() {
   if (flights_.size() >= (MustYield() ? 1 : copier_->depth())) return false;
-  Job* const job = rota_.Next();
+  Job* const job = jobs_.Next();
   if (job == nullptr) return false;
   const uint64_t max_cost =
       std::min(std::max(kFirstPieceBytes, 2 * cost_in_flight_), copier_->piece_bytes());
   Piece& piece = flights_.emplace_back(Flight{job, job->NextPiece(max_cost)}).piece;
-  rota_.Charge(*job, piece.cost > 0 ? piece.cost : max_cost);
+  jobs_.Charge(*job, piece.cost > 0 ? piece.cost : max_cost);
   cost_in_flight_ += piece.cost;
   copier_->Start(piece);
   return true;
@@ -100,7 +106,7 @@ void Queue::EndOldestPiece() {
   flights_.pop_front();
   job->PieceEnded(piece, status);
   if (!job->HasMore() && std::ranges::count(flights_, job, &Flight::job) == 0) {
-    rota_.Remove(*job)->Finish();
+    jobs_.Remove(*job)->Finish();
   } else if (flights_.empty() && MustYield()) {
     absl::SleepFor(kRest);
   } else if (piece.cost + cost_in_flight_ == 0 && job->HasMore()) {

@@ -8,15 +8,16 @@
 #include <thread>
 
 #include "server/transfer/copier.h"
-#include "server/transfer/rota.h"
+#include "server/transfer/fair_queue.h"
 
 namespace kvdepot::transfer {
 
 // Feeds jobs to one copier, piece by piece. Thread-safe.
 class Queue {
  public:
-  // While `senior` has work, this queue only trickles. If it is given, it must outlive this.
-  Queue(std::unique_ptr<Copier> copier, Order order, const Queue* senior = nullptr);
+  // While `higher_priority` has work, this queue only trickles. If it is given, it must outlive
+  // this.
+  Queue(std::unique_ptr<Copier> copier, Order order, const Queue* higher_priority = nullptr);
   // Lets all jobs finish.
   ~Queue();
 
@@ -39,12 +40,14 @@ class Queue {
   bool IsWanted() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Collects new jobs. Returns false, having given up driving, if nothing is left to do.
   bool KeepDriving();
-  bool MustYield() const { return senior_ != nullptr && senior_->driver_ != Driver::kNobody; }
+  bool MustYield() const {
+    return higher_priority_ != nullptr && higher_priority_->driver_ != Driver::kNobody;
+  }
   // Returns false if no piece can start now.
   bool StartPiece();
   void EndOldestPiece();
 
-  const Queue* const senior_;
+  const Queue* const higher_priority_;
 
   mutable absl::Mutex mutex_;
   absl::Time last_backlog_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
@@ -54,7 +57,7 @@ class Queue {
 
   // Only the driver touches these.
   const std::unique_ptr<Copier> copier_;
-  Rota rota_;
+  FairQueue jobs_;
   std::deque<Flight> flights_;  // Oldest first.
   uint64_t cost_in_flight_ = 0;
 

@@ -202,6 +202,7 @@ TEST_P(FaultsAccess, WithAnAdminTokenEveryChangeNeedsIt) {
                                                   {"flush"},
                                                   {"drain"},
                                                   {"resume"},
+                                                  {"reload"},
                                                   {"quota", "a", "1G"},
                                                   {"log-level", "info"},
                                                   {"detach", "1"}}) {

@@ -65,6 +65,7 @@ TEST_P(CliPrograms, EachBenchmarkGivesItsFigures) {
   EXPECT_GT(figures("start --pool 16MiB").at("serving_s"), 0);
   const Json lookup = figures("lookup --objects 50000 --rounds 1");
   EXPECT_GT(lookup.at("ratio_to_empty_call"), 0);
+  EXPECT_GT(lookup.at("worst_ratio_during_admin"), 0);
   EXPECT_GT(lookup.at("index_bytes_per_object"), 100);
 }
 

@@ -10,8 +10,8 @@
 #include <fstream>
 #include <future>
 
+#include "server/tiers/deadline_executor.h"
 #include "server/tiers/disk/lane.h"
-#include "server/tiers/errands.h"
 #include "tests/tiers/disk_test.h"
 
 namespace kvdepot::test::stores {
@@ -138,20 +138,20 @@ TEST(TiersDiskLane, AStalledDiskMissesTheDeadlineThenIsDownThenRecovers) {
   EXPECT_EQ(taken, "b");  // The late answer to the first read went nowhere.
 }
 
-TEST(TiersErrands, AStuckOneHoldsUpNoCallerAndNothingQueuesBehindIt) {
+TEST(TiersDeadlineExecutor, AStuckOneHoldsUpNoCallerAndNothingQueuesBehindIt) {
   std::promise<void> release;
   int runs = 0;
-  tiers::Errands errands;
+  tiers::DeadlineExecutor executor;
   const auto stuck = [&, released = release.get_future().share()] {
     ++runs;
     released.wait();
     return absl::OkStatus();
   };
   for (int i = 0; i < 3; ++i) {
-    EXPECT_TRUE(absl::IsDeadlineExceeded(errands.Run(stuck, absl::Now() + absl::Milliseconds(5))));
+    EXPECT_TRUE(absl::IsDeadlineExceeded(executor.Run(stuck, absl::Now() + absl::Milliseconds(5))));
   }
   release.set_value();
-  EXPECT_OK(errands.Run(stuck, Soon()));
+  EXPECT_OK(executor.Run(stuck, Soon()));
   EXPECT_EQ(runs, 2);
 }
 

@@ -2,6 +2,8 @@
 
 #include <absl/time/clock.h>
 
+#include "common/thread_pool.h"
+
 namespace kvdepot::depot {
 namespace {
 
@@ -23,6 +25,7 @@ LowerTier::LowerTier(std::unique_ptr<tiers::Tier> tier, bool shared, cache::Cach
       thread_([this] { Run(); }) {}
 
 void LowerTier::Run() {
+  NameThread("write-behind");
   cache::EventFeed::Batch batch;
   std::span<const cache::Event> left;
   for (absl::Time next_refresh = absl::InfinitePast(); !stopping_;) {

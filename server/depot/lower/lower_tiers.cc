@@ -31,8 +31,8 @@ absl::Status LowerTiers::Open(const Options& options) {
     KVD_RETURN_IF_ERROR(add("cluster", tiers::OpenCluster(options.cluster), /*shared=*/true));
   }
   if (empty()) return absl::OkStatus();
-  readers_.emplace(4);
-  locators_.emplace(2);
+  readers_.emplace("tier-reader", 4);
+  locators_.emplace("tier-locator", 2);
   return absl::OkStatus();
 }
 

@@ -53,10 +53,11 @@ std::string Address::ToString() const {
   return is_ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
 }
 
-absl::StatusOr<Address> Resolve(const Address& address, Errands& errands, absl::Time deadline) {
+absl::StatusOr<Address> Resolve(const Address& address, DeadlineExecutor& executor,
+                                absl::Time deadline) {
   const auto resolved = std::make_shared<Address>(address);
   if (!LookUp(resolved->host, AI_NUMERICHOST).ok()) {
-    KVD_RETURN_IF_ERROR(errands.Run([resolved] { return LookUp(resolved->host, 0); }, deadline));
+    KVD_RETURN_IF_ERROR(executor.Run([resolved] { return LookUp(resolved->host, 0); }, deadline));
   }
   return *resolved;
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/tiers/errands.h"
+#include "server/tiers/deadline_executor.h"
 
 namespace kvdepot::tiers::cluster {
 
@@ -20,7 +20,8 @@ struct Address {
   uint16_t port = 0;
 };
 
-// The same address with a numeric host, of IPv4 if there is one. Looks names up as an errand.
-absl::StatusOr<Address> Resolve(const Address& address, Errands& errands, absl::Time deadline);
+// The same address with a numeric host, of IPv4 if there is one. Looks names up as an task.
+absl::StatusOr<Address> Resolve(const Address& address, DeadlineExecutor& executor,
+                                absl::Time deadline);
 
 }  // namespace kvdepot::tiers::cluster

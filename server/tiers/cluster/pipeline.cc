@@ -22,7 +22,7 @@ void Pipeline::Add(const Job& job) {
   waiting_.push_back(job);
 }
 
-absl::Status Pipeline::Connect(Errands& resolver, absl::Time deadline) {
+absl::Status Pipeline::Connect(DeadlineExecutor& resolver, absl::Time deadline) {
   KVD_ASSIGN_OR_RETURN(const Address address, Resolve(node_->address, resolver, deadline));
   KVD_ASSIGN_OR_RETURN(connection_, Connection::Open(address));
   if (!options_.password.empty() || !options_.user.empty()) {
@@ -42,7 +42,7 @@ bool Pipeline::CanSendMore() const {
          expected_bytes_ < kMostExpectedBytes && connection_->unsent_bytes() < kMostUnsentBytes;
 }
 
-absl::Status Pipeline::Send(Errands& resolver, absl::Time deadline) {
+absl::Status Pipeline::Send(DeadlineExecutor& resolver, absl::Time deadline) {
   if (!connection_) KVD_RETURN_IF_ERROR(Connect(resolver, deadline));
   for (; CanSendMore(); waiting_.pop_front()) {
     const Job& job = waiting_.front();

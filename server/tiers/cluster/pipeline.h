@@ -37,7 +37,7 @@ class Pipeline {
   void Add(const Job& job);
 
   // Connects if need be, and sends what it can. After an error in either, call Close.
-  absl::Status Send(Errands& resolver, absl::Time deadline);
+  absl::Status Send(DeadlineExecutor& resolver, absl::Time deadline);
   absl::Status Receive(OnReply on_reply);
 
   // Gives up the jobs that were sent, and returns the others.
@@ -58,7 +58,7 @@ class Pipeline {
     Job job;
   };
 
-  absl::Status Connect(Errands& resolver, absl::Time deadline);
+  absl::Status Connect(DeadlineExecutor& resolver, absl::Time deadline);
   bool CanSendMore() const;
   absl::Status CheckGreeting(const Reply& reply);
 

@@ -17,7 +17,7 @@ struct Servers {
 
   const ClusterOptions options;
   Router router;
-  Errands resolver;
+  DeadlineExecutor resolver;
   std::function<void(const absl::Status&)> on_failure = [](const absl::Status&) {};
 };
 

@@ -25,7 +25,7 @@ DiskTier::DiskTier(const DiskOptions& options, std::unique_ptr<Folder> folder, T
     uses_uring_ = false;
     return OpenThreadQueue();
   };
-  writer_.Add(std::make_unique<Writer>(Writer::Parts{*folder_, catalog_, errands_, meter_},
+  writer_.Add(std::make_unique<Writer>(Writer::Parts{*folder_, catalog_, executor_, meter_},
                                        open_queue(), options.write_bytes_per_day));
   for (size_t i = 0; i < kReaders; ++i) readers_.Add(std::make_unique<Lane>(open_queue()));
 }
@@ -115,17 +115,17 @@ absl::Status DiskTier::TryWrite(std::span<const Record> records, WriteMode mode,
   const Pool<Writer>::Loan writer = writer_.Borrow(deadline);
   if (!writer) return Busy();
   if (HasLostFiles()) {
-    KVD_RETURN_IF_ERROR(errands_.Run([this] { return ReplaceLostFiles(); }, deadline));
+    KVD_RETURN_IF_ERROR(executor_.Run([this] { return ReplaceLostFiles(); }, deadline));
   }
   KVD_RETURN_IF_ERROR(writer->Write(records, mode, deadline, tally));
   if (mode == WriteMode::kBehind) return absl::OkStatus();
-  return errands_.Run([this] { return folder_->Sync(); }, deadline);
+  return executor_.Run([this] { return folder_->Sync(); }, deadline);
 }
 
 absl::Status DiskTier::Purge(Breadth breadth, const Scope& scope, absl::Time deadline) {
   catalog_.Purge(breadth, scope);
   return Within("the purge may not outlast a restart (check the disk, and purge again)",
-                errands_.Run([this] { return SaveTokens(); }, deadline));
+                executor_.Run([this] { return SaveTokens(); }, deadline));
 }
 
 Tier::Report DiskTier::GetReport() const {

@@ -36,7 +36,7 @@ class DiskTier final : public Tier {
   // Forgets all records if files have gone.
   bool HasLostFiles();
 
-  // These two are errands.
+  // These two are executor.
   absl::Status ReplaceLostFiles();
   absl::Status SaveTokens();
 
@@ -50,7 +50,7 @@ class DiskTier final : public Tier {
   Pool<Lane> readers_;
   Pool<Writer> writer_;
 
-  Errands errands_;  // Last, so that they end first.
+  DeadlineExecutor executor_;  // Last, so that they end first.
 };
 
 }  // namespace kvdepot::tiers::disk

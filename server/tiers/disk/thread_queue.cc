@@ -9,7 +9,7 @@ namespace {
 class ThreadQueue final : public IoQueue {
  public:
   void Start(const Io& io) override {
-    if (!threads_) threads_.emplace(kThreads);
+    if (!threads_) threads_.emplace("disk-io", kThreads);
     threads_->Post([this, io] {
       const ssize_t moved = io.direction == Direction::kRead
                                 ? pread(io.file, io.buffer.data(), io.buffer.size(), io.offset)

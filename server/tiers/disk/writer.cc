@@ -81,7 +81,7 @@ absl::Status Writer::Append(Round& round, absl::Time deadline) {
 
 absl::Status Writer::Apply(std::vector<IndexChange> changes, absl::Time deadline) {
   if (changes.empty()) return absl::OkStatus();
-  return parts_.errands.Run(
+  return parts_.executor.Run(
       [&folder = parts_.folder, all = std::move(changes)] { return ChangeIndex(folder, all); },
       deadline);
 }

@@ -2,10 +2,10 @@
 
 #include <absl/container/flat_hash_set.h>
 
+#include "server/tiers/deadline_executor.h"
 #include "server/tiers/disk/index_file.h"
 #include "server/tiers/disk/lane.h"
 #include "server/tiers/disk/write_budget.h"
-#include "server/tiers/errands.h"
 #include "server/tiers/meter.h"
 
 namespace kvdepot::tiers::disk {
@@ -18,7 +18,7 @@ class Writer {
   struct Parts {
     const Folder& folder;
     Catalog& catalog;
-    Errands& errands;
+    DeadlineExecutor& executor;
     Meter& meter;
   };
 

@@ -11,18 +11,18 @@
 namespace kvdepot::tiers {
 
 // Puts a deadline on calls that have none, such as fsync, by making them on a thread of its own.
-// Errands run one at a time, and none queues up behind a stuck one. Thread-safe.
-class Errands {
+// Tasks run one at a time, and none queues up behind a stuck one. Thread-safe.
+class DeadlineExecutor {
  public:
-  // An errand may outlast this call, so it must own what it uses, or that must outlive `this`.
-  absl::Status Run(absl::AnyInvocable<absl::Status()> errand, absl::Time deadline) {
+  // A task may outlast this call, so it must own what it uses, or that must outlive `this`.
+  absl::Status Run(absl::AnyInvocable<absl::Status()> task, absl::Time deadline) {
     const auto result = std::make_shared<std::optional<absl::Status>>();
     const auto has_ended = [&result] { return result->has_value(); };
     const absl::MutexLock lock(&mutex_);
     if (!mutex_.AwaitWithDeadline(absl::Condition(&idle_), deadline)) return Late();
     idle_ = false;
-    thread_.Post([this, result, errand = std::move(errand)]() mutable {
-      absl::Status status = errand();
+    thread_.Post([this, result, task = std::move(task)]() mutable {
+      absl::Status status = task();
       const absl::MutexLock ending(&mutex_);
       *result = std::move(status);
       idle_ = true;
@@ -36,7 +36,7 @@ class Errands {
   absl::Mutex mutex_;
   bool idle_ ABSL_GUARDED_BY(mutex_) = true;
 
-  ThreadPool thread_{1};  // Last, so that it is joined first.
+  ThreadPool thread_{"disk-control", 1};  // Last, so that it is joined first.
 };
 
 }  // namespace kvdepot::tiers

@@ -1,8 +1,13 @@
-// kvdepot-bench lookup: long lookups in a large index, beside calls that do nothing.
+// kvdepot-bench lookup: long lookups in a large index, beside calls that do nothing; and how
+// long an operator's work on that index holds up another engine's lookups.
+
+#include <absl/time/clock.h>
 
 #include "bench/commands.h"
 #include "bench/figures.h"
+#include "bench/lookup/busy_engine.h"
 #include "bench/median.h"
+#include "client/cpp/admin.h"
 #include "client/cpp/channel.h"
 #include "client/harness/attach.h"
 #include "client/harness/noise.h"
@@ -23,8 +28,6 @@ struct LookupOptions {
   bool json = false;
 };
 
-// Objects of 256 bytes, the least that the pool hands out.
-constexpr harness::ModelShape kTinyModel{.layers = 1, .heads = 1, .head_size = 4};
 constexpr size_t kCallsInRound = 100;
 
 class LookupTrial {
@@ -34,9 +37,12 @@ class LookupTrial {
 
   absl::StatusOr<nlohmann::ordered_json> Run() {
     const uint64_t objects = prompts_ * options_.keys;
-    KVD_ASSIGN_OR_RETURN(daemon_, harness::PrivateDaemon::Create(fmt::format(
-                                      "host_pool: {{size: {}, max_objects: {}}}",
-                                      objects * kTinyModel.block_bytes() + 16 * kMiB, objects)));
+    // A pin may take nine tenths of the pool, and the busy engine needs room too.
+    KVD_ASSIGN_OR_RETURN(
+        daemon_, harness::PrivateDaemon::Create(fmt::format(
+                     "host_pool: {{size: {}, max_objects: {}}}\ntenants: {{default: {{}}, busy: "
+                     "{{quota: 16MiB}}}}",
+                     objects * kTinyModel.block_bytes() * 9 / 8 + 32 * kMiB, objects + 100'000)));
     KVD_RETURN_IF_ERROR(daemon_->Start());
     KVD_ASSIGN_OR_RETURN(
         worker_, harness::PagedWorker::Create(harness::Backend::kCpu, kTinyModel, options_.keys));
@@ -49,7 +55,7 @@ class LookupTrial {
       KVD_RETURN_IF_ERROR(TimeEmptyCalls());
       KVD_RETURN_IF_ERROR(TimeLookups());
     }
-    return nlohmann::ordered_json{
+    nlohmann::ordered_json figures = {
         {"objects", objects},
         {"keys", options_.keys},
         {"lookup_us", Median(lookups_)},
@@ -58,6 +64,8 @@ class LookupTrial {
         {"empty_lookup_us", Median(empty_lookups_)},
         {"ratio_to_empty_call", Median(lookups_) / Median(empty_calls_)},
         {"index_bytes_per_object", (ResidentBytes() - empty_bytes) / static_cast<double>(objects)}};
+    KVD_RETURN_IF_ERROR(TimeBesideOperator(figures));
+    return figures;
   }
 
  private:
@@ -115,6 +123,54 @@ class LookupTrial {
     return client_->Lookup({}).get().status;  // Or the releases would slow the empty calls down.
   }
 
+  // Each acts on all of the large index, and the last fills it again.
+  std::vector<std::pair<const char*, std::function<absl::Status()>>> OperatorsWork() {
+    using Stub = client::Admin::Stub;
+    return {{"pin", [this] { return Sweep(&Stub::Pin); }},
+            {"unpin", [this] { return Sweep(&Stub::Unpin); }},
+            {"flush", [this] { return Admin().Stream(&Stub::Flush, {}, KeepReading); }},
+            {"events", [this] { return ListCached(); }},
+            {"purge", [this] { return Sweep(&Stub::Purge); }},
+            {"growth", [this] { return Fill(); }}};
+  }
+
+  // The time without that work is as long as all of it took, so the two maxima are comparable.
+  absl::Status TimeBesideOperator(nlohmann::ordered_json& figures) {
+    KVD_ASSIGN_OR_RETURN(const auto engine, BusyEngine::Start(daemon_->socket()));
+    const harness::Stopwatch watch;
+    double worst = 0;
+    for (const auto& [name, work] : OperatorsWork()) {
+      KVD_RETURN_IF_ERROR(work());
+      KVD_ASSIGN_OR_RETURN(const double slowest, engine->TakeSlowestLookup());
+      figures["slowest_lookup_ms"][name] = 1e3 * slowest;
+      worst = std::max(worst, slowest);
+    }
+    absl::SleepFor(absl::Seconds(watch.seconds()));
+    KVD_ASSIGN_OR_RETURN(const double usual, engine->TakeSlowestLookup());
+    figures["slowest_lookup_ms"]["none"] = 1e3 * usual;
+    figures["worst_ratio_during_admin"] = worst / usual;
+    return absl::OkStatus();
+  }
+
+  client::Admin Admin() const { return client::Admin({.socket = daemon_->socket()}); }
+  static bool KeepReading(const v1::Progress& /*progress*/) { return true; }
+
+  template <typename Request>
+  absl::Status Sweep(client::Admin::Streaming<Request, v1::Progress> method) const {
+    Request request;
+    request.mutable_selection()->set_tenant("default");
+    return Admin().Stream(method, request, KeepReading);
+  }
+
+  absl::Status ListCached() const {
+    v1::WatchEventsRequest request;
+    request.set_include_cached(true);
+    auto left = static_cast<int64_t>(prompts_ * options_.keys);
+    return Admin().Stream(
+        &client::Admin::Stub::WatchEvents, request,
+        [&](const v1::WatchEventsResponse& batch) { return (left -= batch.events_size()) > 0; });
+  }
+
   const LookupOptions options_;
   const uint64_t prompts_;
   std::unique_ptr<harness::PrivateDaemon> daemon_;
@@ -131,7 +187,7 @@ class LookupTrial {
 Command AddLookup(CLI::App& parent) {
   const auto options = std::make_shared<LookupOptions>();
   CLI::App* const app = parent.add_subcommand(
-      "lookup", "Time lookups that all hit in a large index, beside a health check");
+      "lookup", "Time lookups that all hit in a large index, and beside an operator's work");
   app->option_defaults()->always_capture_default();
   app->add_option("--objects", options->objects, "Objects in the index")
       ->check(CLI::Range(1, 1'000'000'000));

@@ -14,11 +14,11 @@ enum class Order {
   kShortestFirst,  // But the oldest is never starved.
 };
 
-// Whose piece is next. The owner that has had least of the link since it came goes first. Not
-// thread-safe.
-class Rota {
+// Chooses whose piece is copied next, by fair queueing: the owner that has been given the fewest
+// bytes since it came goes first. Not thread-safe.
+class FairQueue {
  public:
-  explicit Rota(Order order) : order_(order) {}
+  explicit FairQueue(Order order) : order_(order) {}
 
   bool empty() const { return owners_.empty(); }
   void Add(std::shared_ptr<Job> job);

@@ -1,4 +1,4 @@
-#include "server/transfer/rota.h"
+#include "server/transfer/fair_queue.h"
 
 #include <algorithm>
 
@@ -9,13 +9,13 @@ constexpr uint64_t kLongestStarvation = 256 * kMiB;
 
 }  // namespace
 
-void Rota::Add(std::shared_ptr<Job> job) {
+void FairQueue::Add(std::shared_ptr<Job> job) {
   Owner& owner = owners_[job->owner()];
   owner.served = std::max(owner.served, now_);
   owner.jobs.push_back(std::move(job));
 }
 
-std::shared_ptr<Job> Rota::Remove(const Job& job) {
+std::shared_ptr<Job> FairQueue::Remove(const Job& job) {
   const auto owner = owners_.find(job.owner());
   std::list<std::shared_ptr<Job>>& jobs = owner->second.jobs;
   const auto place = std::ranges::find(jobs, &job, &std::shared_ptr<Job>::get);
@@ -25,12 +25,12 @@ std::shared_ptr<Job> Rota::Remove(const Job& job) {
   return removed;
 }
 
-Job* Rota::OldestOf(const Owner& owner) {
+Job* FairQueue::OldestOf(const Owner& owner) {
   const auto oldest = std::ranges::find_if(owner.jobs, &Job::HasMore);
   return oldest == owner.jobs.end() ? nullptr : oldest->get();
 }
 
-Job* Rota::Next() const {
+Job* FairQueue::Next() const {
   const Owner* least = nullptr;
   for (const auto& [id, owner] : owners_) {
     if ((least == nullptr || owner.served < least->served) && OldestOf(owner) != nullptr) {
@@ -46,7 +46,7 @@ Job* Rota::Next() const {
   return next;
 }
 
-void Rota::Charge(const Job& job, uint64_t cost) {
+void FairQueue::Charge(const Job& job, uint64_t cost) {
   Owner& owner = owners_.at(job.owner());
   now_ = std::max(now_, owner.served);
   owner.served += cost;
