@@ -72,7 +72,7 @@ TEST_P(CliReload, BadSettingsChangeNothingAndThoseThatNeedARestartAreNamed) {
     EXPECT_THAT(Cli({"reload"}), Exits(1, "host_pool.size, transfer.codec"));
   }
   EXPECT_EQ(Status().log_level(), "debug");
-  EXPECT_THAT(Cli({"config", "show"}).output, testing::ContainsRegex("host_pool.size[^\n]*16MiB"));
+  EXPECT_THAT(Cli({"config", "show"}).output, testing::ContainsRegex("host_pool.size[^\n]*16 MiB"));
 }
 
 TEST_P(CliReload, NewCertificatesAndTokensAreServedAtTheSamePorts) {
@@ -101,7 +101,8 @@ TEST_P(CliReload, NewCertificatesAndTokensAreServedAtTheSamePorts) {
   EXPECT_THAT(run("kvdepot --address $2 --ca old.ca.crt --token-file old.admin.token reload"),
               Exits(1, "reload on the admin socket"));
 
-  EXPECT_THAT(Cli({"reload"}), Exits(0, "tcp.certificate"));
+  EXPECT_THAT(Cli({"reload", "--token-file", daemon().folder() / "old.admin.token"}),
+              Exits(0, "tcp.certificate"));
   EXPECT_TRUE(both_answer("ca.crt", "tcp.token"));
   EXPECT_FALSE(both_answer("ca.crt", "old.tcp.token"));
   EXPECT_FALSE(both_answer("old.ca.crt", "tcp.token"));

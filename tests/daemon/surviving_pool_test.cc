@@ -109,7 +109,7 @@ TEST_P(FaultsSurvivingPool, APurgedObjectStaysAwayEvenIfALeaseStillHeldIt) {
     purged.Store(PromptKeys(1, 20));
     NewWorkerOf("kept").Store(PromptKeys(1, 20));
     ASSERT_EQ(purged.client().Lookup(PromptKeys(1, 20)).get().chunks, 20);
-    ASSERT_EQ(Cli({"purge", "--tenant", "purged"}).code, 0);
+    ASSERT_EQ(Cli({"purge", "--yes", "--tenant", "purged"}).code, 0);
     purged.Store(PromptKeys(2, 5));
     Stop(SIGKILL);
   }
@@ -130,7 +130,7 @@ TEST_P(FaultsSurvivingPool, AModelCanBeListedFlushedAndPurgedBeforeItsWorkersRet
   EXPECT_EQ(listed["tenant"], "chat");
   EXPECT_EQ(CliJson({"flush"})["objects"], 20);
 
-  ASSERT_EQ(Cli({"purge", "a model"}).code, 0);
+  ASSERT_EQ(Cli({"purge", "--yes", "a model"}).code, 0);
   Must(daemon().Start());
   EXPECT_EQ(NewWorkerOf("chat", "a model").Restore(PromptKeys(1, 20)), 0);
 }

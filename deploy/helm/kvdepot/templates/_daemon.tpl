@@ -81,7 +81,7 @@ volumeMounts:
 {{- define "kvdepot.podMetadata" -}}
 labels: {{- include "kvdepot.labels" . | nindent 2 }}
 annotations:
-  # The daemon reads its settings only at start.
+  # Most settings take effect only at a start.
   checksum/settings: {{ include "kvdepot.settings" . | sha256sum | quote }}
 {{- end }}
 
