@@ -111,9 +111,9 @@ class Chaos {
   void WriteSettings() {
     std::ofstream(daemon_->folder() / "settings.yaml")
         << lasting_settings_
-        << fmt::format("lease_time: {}ms\ntenants: {{a: {{quota: {}MiB}}, b: {{users: [{}]}}}}\n",
-                       300 + Below(400), 1 + Below(4),
-                       Below(2) == 0 ? "" : std::to_string(geteuid()));
+        << fmt::format(
+               "lease_time: {}ms\ntenants: {{a: {{quota: {}MiB}}, b: {{users: [{}, {}]}}}}\n",
+               300 + Below(400), 1 + Below(4), geteuid(), geteuid() + 1 + Below(2));
   }
 
   absl::Status Reload() {
