@@ -139,10 +139,11 @@ bool Index::Evict(Object* victim) {
 void Index::Erase(Object& object) {
   Shelf& shelf = object.shelf_;
   if (IsEvictable(object)) order_.Remove(object);
-  // On a purged shelf, the parent may have gone first.
-  if (Object* const parent = object.holds_parent_ ? shelf.Find(object.parent_) : nullptr) {
-    --parent->children_;
-    if (IsEvictable(*parent)) order_.Add(*parent);
+  // On a purged shelf, the parent has gone already or will be discarded too.
+  if (object.holds_parent_ && !shelf.purged) {
+    Object& parent = *shelf.Find(object.parent_);
+    --parent.children_;
+    if (IsEvictable(parent)) order_.Add(parent);
   }
   if (object.had_gpu_copy_) {
     for (GpuCache& gpu_cache : gpu_caches_) gpu_cache.Forget(object);

@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <bit>
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -20,6 +21,10 @@ class ObjectTable {
   // A place in the order of hashes. It stays valid whatever is inserted or erased.
   using Cursor = uint64_t;
   static constexpr Cursor kEnd = Cursor{1} << 32;
+
+  ObjectTable() = default;
+  ObjectTable(const ObjectTable&) = delete;
+  ObjectTable& operator=(const ObjectTable&) = delete;
 
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
@@ -60,7 +65,7 @@ class ObjectTable {
   }
 
  private:
-  static constexpr size_t kLargestShard = 1024 * 7 / 8 - 1;  // It just fills 1,024 slots.
+  static constexpr size_t kLargestShard = 256 * 7 / 8 - 1;  // It just fills 256 slots.
 
   struct ByKey {
     using is_transparent = void;
@@ -93,7 +98,7 @@ class ObjectTable {
     const Cursor start = place - place % lower.width;
     lower.width /= 2;
     const Cursor middle = start + lower.width;
-    const auto upper = std::make_shared<Shard>(Set(kLargestShard), lower.width);
+    Shard* const upper = &shards_.emplace_back(Set(kLargestShard), lower.width);
     std::fill(directory_.begin() + EntryOf(middle),
               directory_.begin() + EntryOf(middle + lower.width), upper);
     for (Set all = std::exchange(lower.objects, Set(kLargestShard));
@@ -105,13 +110,14 @@ class ObjectTable {
   }
 
   void DoubleDirectory() {
-    std::vector<std::shared_ptr<Shard>> doubled(2 * directory_.size());
+    std::vector<Shard*> doubled(2 * directory_.size());
     for (size_t i = 0; i < doubled.size(); ++i) doubled[i] = directory_[i / 2];
     directory_ = std::move(doubled);
   }
 
+  std::deque<Shard> shards_ = std::deque<Shard>(1);
   // For each of a power of two of equal ranges, the shard that covers it.
-  std::vector<std::shared_ptr<Shard>> directory_ = {std::make_shared<Shard>()};
+  std::vector<Shard*> directory_ = {&shards_.front()};
   size_t size_ = 0;
 };
 

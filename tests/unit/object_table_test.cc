@@ -33,9 +33,9 @@ TEST(TiersObjectTable, ACursorGivesEachLastingObjectOnceInSmallStepsWhileTheTabl
   std::map<uint64_t, int> visits;
   for (Table::Cursor cursor = 0; cursor < Table::kEnd;) {
     const std::vector<Numbered*> step = table.Next(cursor);
-    EXPECT_LT(step.size(), 1024);
+    EXPECT_LT(step.size(), 256);
     for (const Numbered* object : step) ASSERT_EQ(++visits[object->number], 1);
-    for (int change = 0; change < 1500; ++change) {
+    for (int change = 0; change < 400; ++change) {
       const uint64_t number = kLasting + random() % 200'000;
       const Numbered* const found = table.Find(KeyNumbered(number));
       ASSERT_EQ(found != nullptr, passing.erase(number) == 1);
