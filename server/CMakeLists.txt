@@ -11,8 +11,8 @@ kvdepot_library(memory
 
 kvdepot_library(cache
   SOURCES cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/gpu_cache.cc
-          cache/index.cc cache/labels.cc cache/lease_table.cc cache/prefix_match.cc
-          cache/restorer.cc cache/sweep.cc cache/writer.cc
+          cache/index.cc cache/labels.cc cache/lease_table.cc cache/object.cc
+          cache/prefix_match.cc cache/restorer.cc cache/sweep.cc cache/writer.cc
           cache/policy/adaptive_policy.cc cache/policy/policy.cc cache/policy/reuse_model.cc
   LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set nlohmann_json::nlohmann_json)
 

@@ -64,6 +64,9 @@ class Object {
         coded_(origin.coded),
         gpu_only_(origin.gpu_only) {}
 
+  static void* operator new(size_t bytes);
+  static void operator delete(void* object);
+
   const Shelf& shelf() const { return shelf_; }
   const Key& key() const { return key_; }
   const Key& parent() const { return parent_; }
