@@ -1,5 +1,6 @@
 #include "server/cache/object.h"
 
+#include <absl/base/config.h>
 #include <absl/synchronization/mutex.h>
 
 #include <memory_resource>
@@ -16,7 +17,7 @@ struct Slabs {
   }
 
   absl::Mutex mutex;
-#ifdef __SANITIZE_ADDRESS__  // It would not see a use after free within a slab.
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER  // It would not see a use after free within a slab.
   std::pmr::memory_resource& memory = *std::pmr::new_delete_resource();
 #else
   std::pmr::unsynchronized_pool_resource memory{{.max_blocks_per_chunk = 65536}};
