@@ -4,7 +4,8 @@
 
 namespace kvdepot::cache {
 
-Restorer::Restorer(Cache& cache, memory::Catalog& catalog, std::vector<memory::Catalog::Id> records)
+Restorer::Restorer(Cache& cache, memory::Catalog& catalog,
+                   std::span<const memory::Catalog::Id> records)
     : cache_(cache), catalog_(catalog), open_(cache) {
   const absl::MutexLock lock(&cache_.mutex_);
   for (const memory::Catalog::Id id : records) {

@@ -14,8 +14,8 @@ class Restorer {
     uint64_t bytes = 0;
   };
 
-  // `records` are all of the catalog's. Both must outlive it.
-  Restorer(Cache& cache, memory::Catalog& catalog, std::vector<memory::Catalog::Id> records);
+  // `records` are all of the catalog's. The cache and the catalog must outlive it.
+  Restorer(Cache& cache, memory::Catalog& catalog, std::span<const memory::Catalog::Id> records);
 
   // Those that Restore will bring back, each once.
   std::vector<Space> Spaces() const;
