@@ -129,8 +129,9 @@ void HostPool::Grow() {
                absl::ToDoubleSeconds(absl::Now() - start));
 }
 
-// A read maps a page of shared memory for writing too.
-void HostPool::FaultIn(Extent segment) const {
+// A read maps a page of shared memory for writing too. Stores may be writing to the segment
+// meanwhile, which does no harm, since what is read is not used.
+ABSL_ATTRIBUTE_NO_SANITIZE_THREAD void HostPool::FaultIn(Extent segment) const {
   for (size_t at = 0; at < segment.size() && !stopping_; at += kPageBytes) {
     (void)*static_cast<const volatile std::byte*>(&segment[at]);
   }
