@@ -91,7 +91,16 @@ WAITS = {
 }
 
 
+@pytest.fixture
+def python_handles_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.timeout(60)
+@pytest.mark.usefixtures("python_handles_ctrl_c")
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_ends_every_wait(daemon, wait):
     """Failure case 55. Otherwise a wait would outlast the test's own time limit."""
