@@ -43,7 +43,7 @@ kvdepot_library(doctor SOURCES doctor/checks.cc LINKS kvdepot_config)
 kvdepot_library(service
   SOURCES service/access.cc service/admin_service.cc service/admin_streams.cc service/attach_call.cc
           service/attach_messages.cc service/cache_service.cc service/descriptor_socket.cc
-          service/early_starter.cc service/health_service.cc service/http_server.cc
+          service/health_service.cc service/http_server.cc
           service/logging.cc service/messages.cc service/metrics.cc service/reloader.cc
           service/reports.cc service/server.cc service/socket_files.cc service/wire.cc
   LINKS kvdepot_doctor kvdepot_health_proto kvdepot_proto gRPC::grpc++_reflection

@@ -15,7 +15,6 @@ add_executable(kvdepot-tests
   daemon/limits_test.cc
   daemon/liveness_test.cc
   daemon/lower_tiers_test.cc
-  daemon/mailbox_test.cc
   daemon/monitoring_test.cc
   daemon/reload_test.cc
   daemon/replay_test.cc

@@ -5,7 +5,6 @@
 #include "client/cpp/operation_state.h"
 #include "common/hash.h"
 #include "common/limits.h"
-#include "common/mailbox.h"
 #include "common/sockets.h"
 #include "common/status.h"
 
@@ -71,20 +70,6 @@ absl::Status OrderAfter(OperationState& load, std::optional<CUstream_st*> after)
   if (load.Poll()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "depends_on names a load that has not ended; wait for its last layer, or set `after`");
-}
-
-// Gets a transfer started while its call is still on the way. The call alone would do, so a
-// request that does not fit is simply not posted. Requires that no other transfer is pending.
-template <typename Message>
-void Post(const Message& message, const Link& link) {
-  Mailbox& mailbox = *reinterpret_cast<Mailbox*>(link.mailbox->bytes().data());
-  const size_t bytes = message.ByteSizeLong();
-  if (mailbox.content != Mailbox::kEmpty || bytes > mailbox.request.size()) return;
-  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(mailbox.request.data()));
-  mailbox.bytes = static_cast<uint32_t>(bytes);
-  mailbox.content =
-      std::is_same_v<Message, v1::LoadRequest> ? Mailbox::kLoadRequest : Mailbox::kStoreRequest;
-  mailbox.Wake();
 }
 
 }  // namespace
@@ -153,7 +138,6 @@ class Client::Impl {
     transfer.mutable_control()->set_wait_for_ready(request.after.has_value());
     state->Bind(block, turn, link->daemon);
     for (const Operation& load : loads) KVD_RETURN_IF_ERROR(load.state_->AddDependent(state));
-    if (turn.alone && link->mailbox) Post(message, *link);
     state->SetCall(calls_.Start(*link->stub, method, message, request.timeout + kAnswerGrace,
                                 [state](const absl::StatusOr<Response>& response) {
                                   if (!response.ok()) return state->Fail(response.status());

@@ -4,7 +4,6 @@
 
 #include "client/cpp/channel.h"
 #include "client/cpp/fork_guard.h"
-#include "common/mailbox.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 
@@ -102,13 +101,7 @@ absl::Status Connection::Attach(grpc::ClientContext& context, absl::Duration& pa
   v1::AttachResponse response;
   {
     KVD_ASSIGN_OR_RETURN(DescriptorChannel descriptors, DescriptorChannel::Connect(socket_));
-    uint32_t mailbox = 0;
-    if (registration_.has_layout()) {
-      KVD_ASSIGN_OR_RETURN(link->mailbox, SharedMemory::Create(sizeof(Mailbox)));
-      KVD_ASSIGN_OR_RETURN(mailbox, descriptors.AddCopy(link->mailbox->descriptor()));
-    }
-    KVD_ASSIGN_OR_RETURN(v1::AttachRequest request, registration_.MakeRequest(descriptors));
-    if (link->mailbox) request.mutable_mailbox()->set_descriptor_index(mailbox);
+    KVD_ASSIGN_OR_RETURN(const v1::AttachRequest request, registration_.MakeRequest(descriptors));
     link->stub = v1::Cache::NewStub(OpenChannel(socket_));
     link->daemon = descriptors.daemon();
     stream = link->stub->PrepareAsyncAttach(&context, request, calls_.queue());

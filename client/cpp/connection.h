@@ -17,7 +17,6 @@ struct Link {
   std::string attachment;
   std::shared_ptr<const DaemonProcess> daemon;
   std::optional<DaemonInfo> info;
-  std::optional<SharedMemory> mailbox;  // A scheduler has none.
   std::atomic<bool> stalled = false;    // The daemon has missed a deadline, and not answered since.
 };
 

@@ -41,7 +41,7 @@ absl::StatusOr<ControlBlock::Turn> ControlBlock::Take(std::shared_ptr<const Daem
   entry(index).Open(serial);
   uses_[index] = {
       .serial = serial, .open = true, .signalled = signalled, .daemon = std::move(daemon)};
-  return Turn{.entry = index, .serial = serial, .alone = ++open_turns_ == 1};
+  return Turn{.entry = index, .serial = serial};
 }
 
 void ControlBlock::Close(const Turn& turn) {
@@ -49,7 +49,6 @@ void ControlBlock::Close(const Turn& turn) {
   entry(turn.entry).Revoke(turn.serial);
   entry(turn.entry).ReleaseWaits(turn.serial);
   uses_[turn.entry].open = false;
-  --open_turns_;
 }
 
 absl::Status ControlBlock::EnqueueWait(const Turn& turn, uint32_t layers,

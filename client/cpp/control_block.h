@@ -22,7 +22,6 @@ class ControlBlock {
   struct Turn {
     uint32_t entry = 0;
     uint32_t serial = 0;
-    bool alone = false;  // No other turn was open when it began.
   };
 
   // `memory` has kBytes. `signal` writes into it, and is null for a worker without a GPU.
@@ -65,7 +64,6 @@ class ControlBlock {
   // Never held in a CUDA call, which may block until Close has let a waiting stream go on.
   absl::Mutex mutex_;
   std::vector<Use> uses_ ABSL_GUARDED_BY(mutex_) = std::vector<Use>(kEntries);
-  uint32_t open_turns_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvdepot::client

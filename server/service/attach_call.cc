@@ -2,7 +2,6 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/hash.h"
 #include "common/sockets.h"
 #include "common/status.h"
 #include "server/service/access.h"
@@ -52,7 +51,6 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
     }
     worker_process_ = std::move(claimed[request.pidfd_index()]);
   }
-  KVD_ASSIGN_OR_RETURN(memory::Region mailbox, ImportMailbox(request, claimed));
   KVD_ASSIGN_OR_RETURN(depot::AttachRequest imported,
                        Import(request, claimed, daemon.depot.devices()));
   imported.identity = std::move(identity);
@@ -64,10 +62,6 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
       !tenant.ok()) {
     daemon.depot.Detach(token_).IgnoreError();
     return tenant.status();
-  }
-  if (mailbox.start) {
-    service.early_starters.Add(std::string(BytesOf(token_)),
-                               std::make_shared<EarlyStarter>(daemon.depot, std::move(mailbox)));
   }
   attachment_ = attachment;
   return ToMessage(*attachment, settings->depot, daemon.boot_id);
@@ -81,7 +75,6 @@ void AttachCall::OnDone() {
 void AttachCall::Watch(const Service& service) {
   if (done_ || attachment_.expired() || HasExited(worker_process_)) {
     service.daemon.depot.Detach(token_).IgnoreError();
-    service.early_starters.Remove(std::string(BytesOf(token_)));
     Finish(absl::OkStatus());
     return;
   }

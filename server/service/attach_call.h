@@ -7,7 +7,6 @@
 #include "kvdepot/v1/cache.grpc.pb.h"
 #include "server/service/daemon.h"
 #include "server/service/descriptor_socket.h"
-#include "server/service/early_starter.h"
 #include "server/service/logging.h"
 #include "server/service/rpc_loop.h"
 
@@ -21,7 +20,6 @@ class AttachCall : public std::enable_shared_from_this<AttachCall> {
   struct Service {
     const Daemon& daemon;
     DescriptorSocket& descriptors;
-    EarlyStarters& early_starters;
     RepeatFilter& refusals;
   };
 

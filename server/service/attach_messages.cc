@@ -2,7 +2,6 @@
 
 #include "common/hash.h"
 #include "common/limits.h"
-#include "common/mailbox.h"
 #include "common/status.h"
 #include "common/tensor_extent.h"
 #include "common/text.h"
@@ -166,18 +165,6 @@ absl::StatusOr<depot::AttachRequest> Import(const v1::AttachRequest& message,
     KVD_ASSIGN_OR_RETURN(request.layout, LayoutOf(message.layout(), request.memory.regions));
   }
   return request;
-}
-
-absl::StatusOr<memory::Region> ImportMailbox(const v1::AttachRequest& message,
-                                             std::span<const UniqueFd> descriptors) {
-  if (!message.has_mailbox()) return memory::Region();
-  const absl::StatusOr<int> fd = Descriptor(descriptors, message.mailbox().descriptor_index());
-  absl::StatusOr<memory::Region> region = fd.ok() ? memory::MapMemfd({*fd}) : fd.status();
-  if (!region.ok()) return Within("mailbox", region.status());
-  if (region->bytes != sizeof(Mailbox)) {
-    return InvalidArgument("mailbox has {} bytes; it must have {}", region->bytes, sizeof(Mailbox));
-  }
-  return *std::move(region);
 }
 
 v1::AttachResponse ToMessage(const depot::Attachment& attachment, const depot::Options& options,

@@ -21,10 +21,6 @@ absl::StatusOr<depot::AttachRequest> Import(const v1::AttachRequest& message,
                                             std::span<const UniqueFd> descriptors,
                                             depot::Devices& devices);
 
-// The result holds a Mailbox, or is empty if the message names none.
-absl::StatusOr<memory::Region> ImportMailbox(const v1::AttachRequest& message,
-                                             std::span<const UniqueFd> descriptors);
-
 v1::AttachResponse ToMessage(const depot::Attachment& attachment, const depot::Options& options,
                              const std::string& boot_id);
 

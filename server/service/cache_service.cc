@@ -10,13 +10,15 @@ namespace kvdepot::service {
 namespace {
 
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
+using LoadCall = UnaryCall<v1::LoadRequest, v1::LoadResponse>;
+using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
 
 }  // namespace
 
 void CacheService::Start(RpcLoop& loop) {
   Serve<AttachCall>(loop, service_, &Methods::RequestAttach, [this](const auto& call) {
     attacher_.Post([this, call] {
-      call->Open({daemon_, descriptors_, early_starters_, refusals_});
+      call->Open({daemon_, descriptors_, refusals_});
     });
   });
   Serve<DetachCall>(loop, service_, &Methods::RequestDetach, [this](const auto& call) {
@@ -28,10 +30,11 @@ void CacheService::Start(RpcLoop& loop) {
   Serve<ReleaseCall>(loop, service_, &Methods::RequestRelease,
                      [this](const auto& call) { call->Answer(Release(call->request)); });
   const auto transfer = [this](const auto& call) {
-    const auto starter = early_starters_.Find(call->request.transfer().attachment());
-    if (starter && starter->Join(call)) return;
-    StartTransfer(depot_, call->request, call->cancelled,
-                  [call](const auto& result) { call->Answer(result); });
+    auto request = Parse(call->request, call->cancelled);
+    if (!request.ok()) return call->Answer(request.status());
+    depot_.Start(*std::move(request), [call](const auto& result) {
+      result.ok() ? call->Answer(ToMessage(*result)) : call->Answer(result.status());
+    });
   };
   Serve<LoadCall>(loop, service_, &Methods::RequestLoad, transfer);
   Serve<StoreCall>(loop, service_, &Methods::RequestStore, transfer);

@@ -4,7 +4,6 @@
 #include "kvdepot/v1/cache.grpc.pb.h"
 #include "server/service/daemon.h"
 #include "server/service/descriptor_socket.h"
-#include "server/service/early_starter.h"
 #include "server/service/logging.h"
 #include "server/service/rpc_loop.h"
 
@@ -37,7 +36,6 @@ class CacheService {
   depot::Depot& depot_;
   DescriptorSocket& descriptors_;
   RepeatFilter refusals_;  // For the attacher alone.
-  EarlyStarters early_starters_;
   Methods service_;
   ThreadPool attacher_{"attacher", 1};
 };

@@ -75,8 +75,6 @@ std::vector<Case<v1::AttachRequest>> BadAttachments() {
        [](auto& r) { r.mutable_regions(0)->mutable_memfd()->set_descriptor_index(99); }},
       {kInvalidArgument, "control_block: descriptor_index",
        [](auto& r) { r.mutable_control_block()->set_descriptor_index(99); }},
-      {kInvalidArgument, "mailbox has 524288 bytes",
-       [](auto& r) { *r.mutable_mailbox() = r.control_block(); }},
       {kInvalidArgument, "pidfd_index", [](auto& r) { r.set_pidfd_index(99); }},
       {kNotFound, "descriptor_ticket",
        [](auto& r) { r.set_descriptor_ticket(std::string(16, 'x')); }},

@@ -8,7 +8,6 @@
 #include "client/harness/noise.h"
 #include "common/control_entry.h"
 #include "common/hash.h"
-#include "common/mailbox.h"
 #include "common/status.h"
 #include "server/service/attach_messages.h"
 #include "server/service/transfers.h"
@@ -24,7 +23,7 @@ const std::vector<UniqueFd>& WorkerFiles() {
   static const std::vector<UniqueFd> kFiles = [] {
     std::vector<UniqueFd> files;
     for (const size_t bytes : {kRegionBytes, kRegionBytes, kControlEntries * sizeof(ControlEntry),
-                               sizeof(Mailbox), kRegionBytes, size_t{0}}) {
+                               kRegionBytes, size_t{0}}) {
       const bool seals = files.size() != CheckedWorker::kUnsealable;
       files.emplace_back(memfd_create("fuzz", seals ? MFD_ALLOW_SEALING : 0));
       KVD_REQUIRE(ftruncate(files.back().get(), static_cast<off_t>(bytes)) == 0);
@@ -87,7 +86,6 @@ absl::Status CheckedWorker::Attach() {
   static uint64_t workers = 0;
   KVD_ASSIGN_OR_RETURN(depot::Identity identity, service::IdentityOf(request_));
   identity.name_space.attributes["worker"] = std::to_string(++workers);  // So nothing is cached.
-  KVD_RETURN_IF_ERROR(service::ImportMailbox(request_, WorkerFiles()).status());
   KVD_ASSIGN_OR_RETURN(depot::AttachRequest imported,
                        service::Import(request_, WorkerFiles(), depot_.devices()));
   imported.identity = std::move(identity);

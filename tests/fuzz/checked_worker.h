@@ -13,7 +13,7 @@ namespace kvdepot::fuzz {
 class CheckedWorker {
  public:
   // What the descriptor socket would have delivered, after the two regions.
-  enum Descriptor : uint32_t { kControlBlock = 2, kMailbox, kUnsealable, kEmpty };
+  enum Descriptor : uint32_t { kControlBlock = 2, kUnsealable, kEmpty };
   // Every control entry is open and ready under this serial.
   static constexpr uint32_t kSerial = 1;
   // Region 1 starts with the slots 0, 1, 2 and so on, in this many bytes.

@@ -34,7 +34,7 @@ v1::AttachRequest AttachWith(const std::string& layout, int chunk_tokens) {
   KVD_REQUIRE(google::protobuf::TextFormat::ParseFromString(
       "namespace { model: 'm' revision: 'r' attributes { key: 'k' value: 'v' } } instance: 'i' "
       "regions { memfd {} } regions { memfd { descriptor_index: 1 } } "
-      "control_block { descriptor_index: 2 } mailbox { descriptor_index: 3 } "
+      "control_block { descriptor_index: 2 } "
       "layout { " +
           layout + " }",
       &request));
