@@ -11,13 +11,14 @@ kvdepot_library(memory
 
 kvdepot_library(cache
   SOURCES cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/gpu_cache.cc
-          cache/index.cc cache/labels.cc cache/lease_table.cc cache/object.cc
-          cache/prefix_match.cc cache/restorer.cc cache/sweep.cc cache/writer.cc
+          cache/index.cc cache/labels.cc cache/lease_table.cc cache/leased_chunks.cc
+          cache/object.cc cache/prefix_match.cc cache/restorer.cc cache/sweep.cc
+          cache/writer.cc
           cache/policy/adaptive_policy.cc cache/policy/policy.cc cache/policy/reuse_model.cc
   LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set nlohmann_json::nlohmann_json)
 
 kvdepot_library(transfer
-  SOURCES transfer/host_device.cc transfer/queue.cc transfer/fair_queue.cc
+  SOURCES transfer/executor.cc transfer/fair_queue.cc transfer/host_device.cc transfer/queue.cc
   CUDA_SOURCES transfer/copy_batch.cc transfer/gpu_copier.cc transfer/gpu_device.cc
                transfer/gpu_flight.cc transfer/link.cc transfer/worker_probe.cc
   NO_CUDA_SOURCES transfer/no_gpu_device.cc
@@ -28,9 +29,9 @@ add_subdirectory(tiers)
 kvdepot_library(depot
   SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc
           depot/operation.cc depot/recent_warnings.cc depot/registry.cc depot/store.cc
-          depot/waiting_room.cc depot/write_back.cc
-          depot/lower/fetch.cc depot/lower/generations.cc depot/lower/lower_tier.cc
-          depot/lower/lower_tiers.cc
+          depot/write_back.cc
+          depot/lower/deadline_pool.cc depot/lower/fetch.cc depot/lower/generations.cc
+          depot/lower/lower_tier.cc depot/lower/lower_tiers.cc
   LINKS kvdepot_cache kvdepot_tiers kvdepot_transfer PkgConfig::prometheus)
 
 kvdepot_library(config

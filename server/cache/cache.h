@@ -23,6 +23,7 @@ class Pins {
   size_t size() const { return objects_.size(); }
   // Null where an object was not needed or not found.
   const Object* operator[](size_t i) const { return objects_[i]; }
+  std::span<const Object* const> objects() const { return objects_; }
 
  private:
   friend class Cache;
@@ -57,7 +58,7 @@ class Cache {
   struct Hit {
     uint32_t chunks = 0;
     uint32_t shared_chunks = 0;  // What would hit if no window or state were missing.
-    std::vector<Pins> ranks;     // What each rank needs, and no more.
+    std::vector<Pins> ranks;     // What each rank needs, and no more: by space, then by chunk.
   };
   struct Usage {
     uint64_t objects = 0;

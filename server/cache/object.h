@@ -143,8 +143,8 @@ struct Shelf {
   absl::flat_hash_set<std::pair<uint64_t, Key>> claims;
   uint64_t bytes = 0;  // As stored.
   uint64_t held_bytes = 0;
-  size_t users = 0;     // Writers and sweeps, which keep it even while it is empty.
-  bool purged = false;  // Nobody finds it or adds to it any more.
+  size_t users = 0;                  // Writers and sweeps, which keep it even while it is empty.
+  std::atomic<bool> purged = false;  // Nobody finds it or adds to it any more.
   // In the catalog of a surviving pool, from its first object on.
   memory::Catalog::Id record = memory::Catalog::kNone;
   uint64_t serial = 0;

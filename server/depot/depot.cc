@@ -130,8 +130,10 @@ absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmap
 
 void Depot::Lookup(LookupRequest request, LookupCallback done) {
   auto answer = [this, attachment = request.attachment, second_try = request.second_try,
-                 start = cache::Clock::now(),
+                 cancelled = request.cancelled, start = cache::Clock::now(),
                  done = std::move(done)](std::span<const Key> keys, const Fetch* fetch) {
+    // Nobody would hear of the lease, and so nobody would release it.
+    if (cancelled && *cancelled) return done(absl::CancelledError("the call was cancelled"));
     absl::StatusOr<LookupResult> result = LookupInHostPool(attachment, keys, second_try, fetch);
     if (result.ok()) counters_.lookups.ObserveSince(start);
     done(std::move(result));
@@ -223,19 +225,23 @@ void Depot::Start(LoadRequest request, LoadCallback done) {
   if (!caller.ok()) return done(caller.status());
   auto load = std::make_shared<Load>(*caller, std::move(request.transfer), request.by_layer, cache_,
                                      counters_, std::move(done));
-  const absl::Status status = Admit(*load, (*caller)->holder, request.lease, request.keep_lease);
+  const absl::Status status = Accept(*load, (*caller)->holder, request.lease, request.keep_lease);
   if (!status.ok()) return load->Abort(status);
-  StartWhenReady(std::move(load));
+  (*caller)->memory.device->executor().Post(std::move(load));
 }
 
-absl::Status Depot::Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
-                          bool keep_lease) {
+absl::Status Depot::Accept(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
+                           bool keep_lease) {
   KVD_RETURN_IF_ERROR(load.Accept());
   if (lease == 0) return absl::OkStatus();
   const absl::MutexLock lock(&mutex_);
   KVD_ASSIGN_OR_RETURN(cache::LeaseTable::Share share, leases().FindShare(holder, lease));
-  load.Hold(std::move(share));
-  return keep_lease ? absl::OkStatus() : leases_.ReleaseShare(holder, lease);
+  load.Hold(std::move(share), [this, holder, lease, keep_lease] {
+    if (keep_lease) return;
+    const absl::MutexLock releasing(&mutex_);
+    leases_.ReleaseShare(holder, lease).IgnoreError();  // It may have expired meanwhile.
+  });
+  return absl::OkStatus();
 }
 
 void Depot::Start(StoreRequest request, StoreCallback done) {
@@ -247,15 +253,7 @@ void Depot::Start(StoreRequest request, StoreCallback done) {
   const absl::Status status = store->Accept();
   if (absl::IsResourceExhausted(status)) return store->Shed();
   if (!status.ok()) return store->Abort(status);
-  StartWhenReady(std::move(store));
-}
-
-void Depot::StartWhenReady(std::shared_ptr<Operation> operation) {
-  if (operation->IsReady() && !operation->HasSlotBuffers()) {
-    operation->Start();
-  } else {
-    waiting_room_.Add(std::move(operation));
-  }
+  (*caller)->memory.device->executor().Post(std::move(store));
 }
 
 void Depot::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {

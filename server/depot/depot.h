@@ -14,7 +14,6 @@
 #include "server/depot/options.h"
 #include "server/depot/registry.h"
 #include "server/depot/requests.h"
-#include "server/depot/waiting_room.h"
 
 namespace kvdepot::depot {
 
@@ -98,9 +97,8 @@ class Depot {
                                                 bool second_try, const Fetch* fetch);
   absl::StatusOr<LookupResult> Lease(const Attachment& caller, std::span<const Key> keys)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Admit(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
-                     bool keep_lease);
-  void StartWhenReady(std::shared_ptr<Operation> operation);
+  absl::Status Accept(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
+                      bool keep_lease);
 
   // Each member may use those above it.
   const Options options_;
@@ -109,10 +107,9 @@ class Depot {
   cache::Cache cache_;
   LowerTiers tiers_{cache_};
   Ledger ledger_;
-  ThreadPool unmapper_{"unmapper",
-                       1};  // Unmapping is slow, and must not hold up a queue or an RPC.
+  // Unmapping is slow, and must not hold up an executor or an RPC.
+  ThreadPool unmapper_{"unmapper", 1};
   Devices devices_;
-  WaitingRoom waiting_room_;
   std::atomic<bool> draining_ = false;
   std::atomic<std::chrono::milliseconds> fetch_timeout_{options_.fetch_timeout};
 

@@ -5,6 +5,8 @@
 namespace kvdepot::depot {
 namespace {
 
+using transfer::Route;
+
 constexpr size_t kChunksFoundAtOnce = 32;
 // Thinner layers share a pass, which would otherwise take longer to start than to copy.
 constexpr uint64_t kSmallestPassBytes = kMiB;
@@ -28,6 +30,13 @@ Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, bool by_la
   if (by_layer_ && remaining_bytes_ > kSmallestPassBytes) {
     layers_in_pass_ = (kSmallestPassBytes * layers_ - 1) / remaining_bytes_ + 1;
   }
+}
+
+void Load::OnAdmitted() {
+  for (const cache::Space& space : attachment().spaces) {
+    leased_.push_back(share_ ? cache::LeasedChunks(*share_, space, keys()) : cache::LeasedChunks());
+  }
+  if (on_admitted_) on_admitted_();
 }
 
 void Load::Abort(const absl::Status& status) {
@@ -64,23 +73,36 @@ std::span<Load::Source> Load::SourcesOf(uint32_t chunk) {
 
 void Load::FindMore() {
   const uint32_t first = next_chunk_;
-  const auto some =
-      std::span(keys()).subspan(first, std::min(kChunksFoundAtOnce, keys().size() - first));
-  sources_.resize(sources_.size() + some.size() * plans().size());
+  const auto end = static_cast<uint32_t>(std::min(first + kChunksFoundAtOnce, keys().size()));
+  sources_.resize(end * plans().size());
   for (size_t group = 0; group < plans().size(); ++group) {
-    const layout::CopyPlan& plan = plans()[group];
-    const cache::Pins& objects = pins_.emplace_back(cache_.Pin(
-        attachment().spaces[group], some, [&](size_t i) { return plan.Copies(first + i); }));
-    for (uint32_t chunk = first; chunk < first + some.size(); ++chunk) {
+    const std::vector<const cache::Object*> objects = Find(group, {first, end});
+    for (uint32_t chunk = first; chunk < end; ++chunk) {
       Source& source = SourcesOf(chunk)[group];
       source.object = objects[chunk - first];
       if (source.object == nullptr) {
-        if (plan.Copies(chunk)) Miss(chunk);
+        if (plans()[group].Copies(chunk)) Miss(chunk);
       } else if (gpu_cache() != nullptr) {
         source.gpu_copy = gpu_cache()->Find(*source.object, sequence());
       }
     }
   }
+}
+
+std::vector<const cache::Object*> Load::Find(size_t group, ChunkRange chunks) {
+  const auto needed = [&](size_t i) { return plans()[group].Copies(chunks.first + i); };
+  std::vector<const cache::Object*> objects(chunks.end - chunks.first);
+  bool has_all = true;
+  for (size_t i = 0; i < objects.size(); ++i) {
+    if (!needed(i)) continue;
+    objects[i] = leased_[group].Find(chunks.first + i);
+    has_all &= objects[i] != nullptr;
+  }
+  if (has_all) return objects;
+  const cache::Pins& pins = pins_.emplace_back(cache_.Pin(
+      attachment().spaces[group], std::span(keys()).subspan(chunks.first, objects.size()), needed));
+  for (size_t i = 0; i < objects.size(); ++i) objects[i] = pins[i];
+  return objects;
 }
 
 void Load::Miss(uint32_t chunk) {
@@ -96,38 +118,41 @@ bool Load::Add(uint32_t chunk, uint64_t max_cost, transfer::Piece& piece, Flight
   const std::span<Source> sources = SourcesOf(chunk);
   uint64_t cost = piece.cost;
   for (size_t group = 0; group < sources.size(); ++group) {
-    if (sources[group].object == nullptr) continue;
-    if (!sources[group].gpu_copy && sources[group].object->gpu_only()) return false;
-    cost += FormOf(group, sources[group]).cost();
+    const auto& [object, gpu_copy] = sources[group];
+    if (object == nullptr) continue;
+    if (!gpu_copy && object->gpu_only()) return false;
+    cost += FormOf(group, *object, gpu_copy ? Route::kGpuCache : Route::kHostPool).cost();
   }
   if (piece.cost > 0 && cost > max_cost) return false;
 
   for (size_t group = 0; group < sources.size(); ++group) {
-    const Source& source = sources[group];
-    if (source.object == nullptr) continue;
-    transfer::Form form = FormOf(group, source);
+    const cache::Object* const object = sources[group].object;
+    if (object == nullptr) continue;
+    const auto [route, gpu_copy] = ChooseRoute(sources[group], flight);
+    const transfer::Form form = FormOf(group, *object, route);
     if (form.layers == 0) continue;
-    std::byte* gpu_copy = source.gpu_copy.get();
-    if (gpu_copy == nullptr && gpu_cache() != nullptr && !by_layer_) {
-      if (auto room = gpu_cache()->Reserve(source.object->stored_bytes(), sequence())) {
-        form.route = transfer::Route::kPromotion;
-        gpu_copy = room.get();
-        flight.promotions.push_back({source.object, std::move(room)});
-      }
-    }
-    piece.Add(form, {&source.object->bytes(), gpu_copy}, plans()[group].SlotsOf(chunk));
+    piece.Add(form, {&object->bytes(), gpu_copy}, plans()[group].SlotsOf(chunk));
     flight.bytes += form.layers * form.geometry->layer_bytes;
   }
   return true;
 }
 
-transfer::Form Load::FormOf(size_t group, const Source& source) const {
+std::pair<Route, std::byte*> Load::ChooseRoute(const Source& source, Flight& flight) {
+  if (source.gpu_copy) return {Route::kGpuCache, source.gpu_copy.get()};
+  if (gpu_cache() == nullptr || by_layer_) return {Route::kHostPool, nullptr};
+  const cache::GpuCache::Copy room =
+      gpu_cache()->Reserve(source.object->stored_bytes(), sequence());
+  if (!room) return {Route::kHostPool, nullptr};
+  flight.promotions.push_back({source.object, room});
+  return {Route::kPromotion, room.get()};
+}
+
+transfer::Form Load::FormOf(size_t group, const cache::Object& object, Route route) const {
   const std::vector<uint32_t>& layers = attachment().grouping.groups[group].layers;
   const auto first = std::ranges::lower_bound(layers, first_layer_);
   const auto end = std::ranges::lower_bound(layers, first_layer_ + layers_in_pass_);
-  return transfer::Form::Paged(
-      source.gpu_copy ? transfer::Route::kGpuCache : transfer::Route::kHostPool,
-      *plans()[group].geometry, source.object->coded(), first - layers.begin(), end - first);
+  return transfer::Form::Paged(route, *plans()[group].geometry, object.coded(),
+                               first - layers.begin(), end - first);
 }
 
 void Load::PieceEnded(const transfer::Piece& /*piece*/, const absl::Status& status) {

@@ -2,22 +2,25 @@
 
 #include <deque>
 
-#include "server/cache/cache.h"
+#include "server/cache/leased_chunks.h"
 #include "server/depot/operation.h"
 
 namespace kvdepot::depot {
 
 // Copies cached objects into a worker's pages, in passes over the chunks: one pass with all layers,
-// or one for each layer. Objects are found and pinned a few at a time, while earlier ones are being
-// copied.
+// or one for each layer. It takes the objects from its lease. Any others are looked up a few at a
+// time, while earlier ones are being copied.
 class Load final : public Operation {
  public:
   Load(std::shared_ptr<Attachment> attachment, Transfer transfer, bool by_layer,
        cache::Cache& cache, Counters& counters, LoadCallback done);
 
   // Keeps a lease's objects until the load ends, however long it stalls and whatever the lease
-  // does.
-  void Hold(cache::LeaseTable::Share share) { share_ = std::move(share); }
+  // does. `on_admitted`, if given, is called unless the request turns out to be bad.
+  void Hold(cache::LeaseTable::Share share, std::function<void()> on_admitted) {
+    share_ = std::move(share);
+    on_admitted_ = std::move(on_admitted);
+  }
 
   void Abort(const absl::Status& status) override;
 
@@ -40,13 +43,19 @@ class Load final : public Operation {
     std::vector<Source> promotions;
   };
 
+  void OnAdmitted() override;
   std::span<Source> SourcesOf(uint32_t chunk);
   void FindMore();
+  // For some chunks of one group. Null where an object is not needed, or missing.
+  std::vector<const cache::Object*> Find(size_t group, ChunkRange chunks);
   void Miss(uint32_t chunk);
   // Returns false if the chunk has to wait for another piece.
   bool Add(uint32_t chunk, uint64_t max_cost, transfer::Piece& piece, Flight& flight);
+  // The one place where a load chooses where an object comes from, and whether the GPU cache gets a
+  // copy on the way. Returns the route, and the object's place in the GPU cache if it has one.
+  std::pair<transfer::Route, std::byte*> ChooseRoute(const Source& source, Flight& flight);
   // In this pass.
-  transfer::Form FormOf(size_t group, const Source& source) const;
+  transfer::Form FormOf(size_t group, const cache::Object& object, transfer::Route route) const;
 
   // Whether a failure of one chunk leaves the others of use to the engine.
   bool FailsByChunk() const;
@@ -58,8 +67,10 @@ class Load final : public Operation {
   const bool by_layer_;
   cache::Cache& cache_;
   cache::LeaseTable::Share share_;
-  std::vector<cache::Pins> pins_;
-  std::vector<Source> sources_;  // For each chunk so far, and each group.
+  std::function<void()> on_admitted_;
+  std::vector<cache::LeasedChunks> leased_;  // For each group.
+  std::vector<cache::Pins> pins_;            // Of the objects that the lease does not have.
+  std::vector<Source> sources_;              // For each chunk so far, and each group.
 
   // Layers are numbered as in the layout.
   uint32_t layers_ = 0;

@@ -50,11 +50,9 @@ absl::Status Operation::Accept() {
           Within(fmt::format("transfer.addresses[{}].slot_buffer", i), Locate(*buffer).status()));
     }
   }
-  KVD_RETURN_IF_ERROR(StartCounting());  // First, since a plan takes memory.
-  absl::Status planned = HasSlotBuffers() ? absl::OkStatus() : Plan();
-  accepted_ = planned.ok();
-  if (!accepted_) StopCounting();
-  return planned;
+  KVD_RETURN_IF_ERROR(StartCounting());
+  accepted_ = true;
+  return absl::OkStatus();
 }
 
 uint64_t Operation::CountAddresses() const {
@@ -109,17 +107,30 @@ bool Operation::HasSlotBuffers() const {
   });
 }
 
-void Operation::Start() {
-  absl::Status status = Interruption();
-  if (status.ok() && plans_.empty()) status = Plan();
+transfer::Job::State Operation::Prepare() {
+  absl::Status status = std::exchange(admitted_, true) ? absl::OkStatus() : Admit();
+  if (status.ok()) status = Interruption();
+  if (status.ok() && !IsReady()) return State::kWaiting;
+  if (status.ok() && HasSlotBuffers()) status = Plan();
   if (!status.ok()) {
     Abort(status);
-    return;
+    return State::kEnded;
   }
   start_ = cache::Clock::now();
   if (gpu_cache() != nullptr) sequence_ = gpu_cache()->NextSequence();
-  transfer::Device& device = *attachment_->memory.device;
-  (is_load() ? device.loads() : device.stores()).Submit(shared_from_this());
+  return State::kReady;
+}
+
+// A slot buffer can be read only after the ordering point. Other addresses are planned at once.
+absl::Status Operation::Admit() {
+  absl::Status status = HasSlotBuffers() ? absl::OkStatus() : Plan();
+  if (status.ok()) {
+    OnAdmitted();
+  } else {  // It is a refused request, and not a failed transfer.
+    accepted_ = false;
+    StopCounting();
+  }
+  return status;
 }
 
 absl::StatusOr<const std::byte*> Operation::Locate(const SlotBuffer& buffer) const {

@@ -6,34 +6,32 @@
 #include "common/control_entry.h"
 #include "server/depot/counters.h"
 #include "server/depot/requests.h"
-#include "server/transfer/queue.h"
+#include "server/transfer/job.h"
 
 namespace kvdepot::depot {
 
-// What loads and stores share. An operation is accepted, waits for its ordering point, starts, and
-// is then a job of its device's queue. It ends exactly once, and is on one thread at a time.
-class Operation : public transfer::Job, public std::enable_shared_from_this<Operation> {
+// What loads and stores share. An operation is accepted on the RPC thread and posted to its
+// device's executor, which does all the rest. It ends exactly once.
+class Operation : public transfer::Job {
  public:
-  // Checks all that can be checked before the ordering point. On an error the caller must Abort.
+  // Makes the checks that need no plan. On an error the caller must Abort.
   absl::Status Accept();
-
-  // Why it must not go on: a revocation, a cancellation, a detachment, or its deadline.
-  absl::Status Interruption() const;
-
-  bool IsReady() const;
-  // Starting then waits for a copy, which an RPC thread should not.
-  bool HasSlotBuffers() const;
-
-  // Requires IsReady().
-  void Start();
   // Ends an operation that has copied nothing.
   virtual void Abort(const absl::Status& status) = 0;
 
+  Kind kind() const final { return is_load() ? Kind::kLoad : Kind::kStore; }
+  State Prepare() final;
   uint64_t owner() const final { return attachment_->holder.attachment; }
 
  protected:
   Operation(transfer::Direction direction, std::shared_ptr<Attachment> attachment,
             Transfer transfer, Counters& counters);
+
+  // Called on the executor's thread, once the addresses in the request itself have proved good.
+  virtual void OnAdmitted() = 0;
+
+  // Why it must not go on: a revocation, a cancellation, a detachment, or its deadline.
+  absl::Status Interruption() const;
 
   // Adds to the totals of the daemon, the namespace and the worker.
   void CountBytes(uint64_t bytes);
@@ -59,6 +57,9 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   absl::Status FindControlEntry(const Control& control);
   absl::StatusOr<const std::byte*> Locate(const SlotBuffer& buffer) const;
   absl::StatusOr<layout::Addresses> Read(const SlotBuffer& buffer) const;
+  bool IsReady() const;
+  bool HasSlotBuffers() const;
+  absl::Status Admit();
   absl::Status Plan();
   // Fails as exhausted, and counts nothing, if too much is pending.
   absl::Status StartCounting();
@@ -76,7 +77,8 @@ class Operation : public transfer::Job, public std::enable_shared_from_this<Oper
   ControlEntry* entry_ = nullptr;
   Control control_;
   uint64_t address_count_ = 0;
-  bool accepted_ = false;
+  bool accepted_ = false;  // It counts as pending.
+  bool admitted_ = false;
   cache::Clock::time_point start_;
   cache::GpuCache::Sequence sequence_ = 0;
   std::vector<layout::CopyPlan> plans_;  // One for each transfer group.

@@ -32,6 +32,7 @@ struct LookupRequest {
   std::vector<Key> keys;
   absl::Duration patience;  // How long the caller will wait for the answer.
   bool second_try = false;
+  std::shared_ptr<const std::atomic<bool>> cancelled;  // May be null.
 };
 
 struct LookupResult {

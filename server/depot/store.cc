@@ -1,6 +1,5 @@
 #include "server/depot/store.h"
 
-#include <absl/time/clock.h>
 #include <fmt/core.h>
 
 #include "common/text.h"
@@ -11,12 +10,12 @@ namespace {
 
 // Coding takes kernels, and each of those takes a time slice from a busy worker. So it is left out
 // for the small stores of decoding, and while neither room nor PCIe is short.
-bool CodingPays(uint64_t bytes, const cache::Cache& cache, transfer::Device& device) {
+bool CodingPays(uint64_t bytes, const cache::Cache& cache, const transfer::Queue& loads) {
   constexpr uint64_t kSmallestStore = 16 * kMiB;
   constexpr double kFullPool = 0.5;  // What is stored from then on will be there when it is full.
-  constexpr absl::Duration kRecently = absl::Minutes(1);
+  constexpr auto kRecently = std::chrono::minutes(1);
   return bytes >= kSmallestStore &&
-         (cache.fullness() >= kFullPool || absl::Now() - device.loads().LastBacklog() < kRecently);
+         (cache.fullness() >= kFullPool || loads.HadBacklogWithin(kRecently));
 }
 
 std::string WarningOf(cache::Shortage shortage, const std::string& tenant) {
@@ -37,15 +36,19 @@ Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, trans
     : Operation(transfer::Direction::kGather, std::move(attachment), std::move(request.transfer),
                 counters),
       done_(std::move(done)),
-      encodes_(codec == transfer::Codec::kLossless) {
-  transfer::Device* const device = this->attachment().memory.device;
+      codec_(codec),
+      cache_(cache) {
+  const transfer::Device* const device = this->attachment().memory.device;
   writer_.emplace(cache, this->attachment().spaces,
                   cache::Chain{keys(), request.position, request.parent, request.ends_request,
                                this->attachment().holder.instance},
                   device != nullptr ? device->info().numa_node : memory::kAnyNode);
-  if (codec == transfer::Codec::kAuto && device != nullptr) {
-    encodes_ = CodingPays(writer_->remaining_bytes(), cache, *device);
-  }
+}
+
+void Store::OnAdmitted() {
+  const transfer::Queue& loads = attachment().memory.device->executor().loads();
+  encodes_ = codec_ == transfer::Codec::kLossless ||
+             (codec_ == transfer::Codec::kAuto && CodingPays(remaining_bytes(), cache_, loads));
 }
 
 void Store::Shed() {
@@ -129,7 +132,7 @@ void Store::Publish(const transfer::Piece& piece, Flight& flight) {
   for (size_t i = 0; i < gpu_only.size(); ++i) {
     if (gpu_only[i] != nullptr) gpu_cache()->Insert(*gpu_only[i], gpu_copies[i], sequence());
   }
-  attachment().memory.device->write_backs().Submit(
+  attachment().memory.device->executor().Post(
       std::make_shared<WriteBack>(owner(), std::move(gpu_only), std::move(gpu_copies)));
 }
 

@@ -38,14 +38,17 @@ class Store final : public Operation {
   };
   using Flight = std::deque<Target>;  // A piece points into it.
 
+  void OnAdmitted() override;
   std::vector<cache::Writer::Reservation> Reserve(uint64_t max_bytes);
   void Publish(const transfer::Piece& piece, Flight& flight);
 
   const StoreCallback done_;
+  const transfer::Codec codec_;
+  const cache::Cache& cache_;
   const uint64_t number_ = counters().pending_stores.Add();
   // Made at once, so that a purge also stops a store that is still waiting.
   std::optional<cache::Writer> writer_;
-  bool encodes_;
+  bool encodes_ = false;
   std::deque<cache::Writer::Need> retries_;
   std::deque<Flight> flights_;
   absl::Status failure_;

@@ -16,6 +16,7 @@ class WriteBack final : public transfer::Job {
   WriteBack(uint64_t owner, cache::Pins objects, std::vector<cache::GpuCache::Copy> copies)
       : owner_(owner), objects_(std::move(objects)), copies_(std::move(copies)) {}
 
+  Kind kind() const override { return Kind::kWriteBack; }
   uint64_t owner() const override { return owner_; }
   uint64_t remaining_bytes() const override { return 0; }  // Write-backs run in order.
   bool HasMore() const override { return started_ < objects_.size(); }

@@ -17,9 +17,7 @@ using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
 
 void CacheService::Start(RpcLoop& loop) {
   Serve<AttachCall>(loop, service_, &Methods::RequestAttach, [this](const auto& call) {
-    attacher_.Post([this, call] {
-      call->Open({daemon_, descriptors_, refusals_});
-    });
+    attacher_.Post([this, call] { call->Open({daemon_, descriptors_, refusals_}); });
   });
   Serve<DetachCall>(loop, service_, &Methods::RequestDetach, [this](const auto& call) {
     if (const absl::Status status = Detach(call); !status.ok()) call->Answer(status);
@@ -47,7 +45,8 @@ absl::Status CacheService::Detach(const std::shared_ptr<DetachCall>& call) {
 
 absl::Status CacheService::Lookup(const std::shared_ptr<LookupCall>& call) {
   depot::LookupRequest request{.patience = absl::FromChrono(call->context.deadline()) - absl::Now(),
-                               .second_try = call->request.second_try()};
+                               .second_try = call->request.second_try(),
+                               .cancelled = call->cancelled};
   KVD_ASSIGN_OR_RETURN(request.attachment, ParseKey(call->request.attachment(), "attachment"));
   KVD_ASSIGN_OR_RETURN(request.keys, ParseKeys(call->request.keys(), "keys"));
   depot_.Lookup(std::move(request), [call](const absl::StatusOr<depot::LookupResult>& result) {

@@ -11,8 +11,8 @@
 
 #include "server/memory/host_pool.h"
 #include "server/memory/region.h"
+#include "server/transfer/executor.h"
 #include "server/transfer/options.h"
-#include "server/transfer/queue.h"
 
 namespace kvdepot::transfer {
 
@@ -25,36 +25,27 @@ struct DeviceInfo {
   int driver_version = 0;  // The CUDA version that its driver supports: 1000 x major + 10 x minor.
 };
 
-// Where a worker's memory is, and the queues that copy to and from it.
+// Where a worker's memory is, and the executor that copies to and from it.
 class Device {
  public:
   struct Parts {
     DeviceInfo info;
     std::shared_ptr<void> resources;  // What the rest refers to.
     memory::Extent cache;             // The GPU cache's memory; empty if there is none.
-    std::unique_ptr<Copier> loads;
-    std::unique_ptr<Copier> stores;
-    std::unique_ptr<Copier> write_backs;  // Only with a cache.
+    std::string thread_name;
+    Executor::Copiers copiers;
   };
 
-  // What crosses the link to the host yields to loads, for which requests are waiting.
   explicit Device(Parts parts)
       : info_(std::move(parts.info)),
         resources_(std::move(parts.resources)),
         cache_(parts.cache),
-        loads_(std::move(parts.loads), Order::kShortestFirst),
-        write_backs_(cache_.empty() ? nullptr
-                                    : std::make_unique<Queue>(std::move(parts.write_backs),
-                                                              Order::kArrival, &loads_)),
-        stores_(std::move(parts.stores), Order::kArrival, cache_.empty() ? &loads_ : nullptr) {}
+        executor_(std::move(parts.thread_name), std::move(parts.copiers)) {}
   virtual ~Device() = default;
 
   const DeviceInfo& info() const { return info_; }
   memory::Extent cache() const { return cache_; }
-  Queue& loads() { return loads_; }
-  Queue& stores() { return stores_; }
-  // Requires a cache.
-  Queue& write_backs() { return *write_backs_; }
+  Executor& executor() { return executor_; }
 
   // Requires memory of this device, and one caller at a time. May be slow.
   virtual absl::StatusOr<memory::Region> Import(const memory::Export& exported) = 0;
@@ -66,9 +57,7 @@ class Device {
   const DeviceInfo info_;
   const std::shared_ptr<void> resources_;
   const memory::Extent cache_;
-  Queue loads_;
-  const std::unique_ptr<Queue> write_backs_;
-  Queue stores_;
+  Executor executor_;
 };
 
 // With Path::kStaged it has a stand-in for a GPU cache, so that one can be tested anywhere.

@@ -1,7 +1,5 @@
 #include "server/transfer/gpu_copier.h"
 
-#include <absl/time/clock.h>
-
 #include <array>
 
 #include "server/transfer/fatal.h"
@@ -14,12 +12,9 @@ namespace {
 // staging is, but a kernel takes time from a busy worker. docs/performance.md has the measurements.
 constexpr uint64_t kDirectSpanBytesWhenIdle = 128 * kKiB;
 constexpr uint64_t kDirectSpanBytesWhenBusy = 32 * kKiB;
-// So few take less time than a kernel may have to wait for its turn, and in one copy less than it
-// takes to launch one.
+// Up to this many spans, DMA is faster than waiting for a time slice to run a kernel. If they fit
+// in one two-dimensional copy, it is also faster than launching one.
 constexpr uint64_t kFewSpans = 64;
-
-// About what it takes to wake a thread.
-constexpr absl::Duration kSoon = absl::Microseconds(120);
 
 constexpr size_t kFlights = 4;
 constexpr uint64_t kLargestPiece = 32 * kMiB;
@@ -39,40 +34,36 @@ class GpuCopier final : public Copier {
     return absl::OkStatus();
   }
 
-  // A short load waits for all that is in flight, so that is a millisecond's worth. But staging
-  // beside a busy worker needs enough to last until our next turn on the GPU.
+  // A short load waits for all that is in flight, so that is kept to a millisecond of copying. But
+  // staging beside a busy worker needs enough to last until our next time slice on the GPU.
   size_t depth() const override { return IsShallow() ? kFlights - 1 : kFlights; }
   uint64_t piece_bytes() const override {
     const uint64_t most = IsShallow() ? kLargestPiece / 2 : kLargestPiece;
     const uint64_t share = options_.staging.size() / kFlights;
     return share == 0 ? most : std::min(most, share - share / 64);  // The rest is for the slots.
   }
+  bool must_be_polled() const override { return true; }
 
-  void Start(Piece& piece) override {
+  void Start(Piece& piece, const Wake& /*wake*/) override {
     const size_t number = started_++ % kFlights;
     statuses_.at(number) = Enqueue(piece, flights_.at(number));
   }
 
-  bool OldestEndsSoon() override {
-    const GpuFlight& flight = flights_.at(finished_ % kFlights);
-    const absl::Time end = absl::Now() + kSoon;
-    while (options_.direction == Direction::kScatter && absl::Now() < end) {
-      if (flight.HasEnded()) return true;
-    }
-    return false;
-  }
+  bool OldestHasEnded() override { return flights_.at(finished_ % kFlights).HasEnded(); }
 
-  absl::Status FinishOldest(bool urgent) override {
+  absl::Status FinishOldest() override {
     const size_t number = finished_++ % kFlights;
     absl::Status status = statuses_.at(number);
     status.Update(cuda::Check(cudaSetDevice(options_.ordinal), "cudaSetDevice"));
-    if (status.ok()) status = flights_.at(number).Await(urgent);
+    if (status.ok()) status = flights_.at(number).Finish();
     if (!status.ok()) Quiesce();
     return status;
   }
 
  private:
-  bool IsShallow() const { return options_.direction == Direction::kScatter && !waits_for_turns_; }
+  bool IsShallow() const {
+    return options_.direction == Direction::kScatter && !waits_for_time_slices_;
+  }
 
   absl::Status Enqueue(Piece& piece, GpuFlight& flight) {
     flight.Begin();
@@ -80,14 +71,14 @@ class GpuCopier final : public Copier {
     // A worker that waits for a piece is about to compute, and has no copy of its own to make.
     const bool busy = piece.awaited || options_.probe->IsBusy();
     link_.SetPaced(busy && !piece.awaited);
-    waits_for_turns_ = false;
+    waits_for_time_slices_ = false;
     for (Part& part : piece.parts) {
       if (part.route == Route::kWriteBack) {
         KVD_RETURN_IF_ERROR(flight.WriteBack(part));
       } else if (IsDirect(part, flight, busy)) {
         KVD_RETURN_IF_ERROR(flight.CopyDirectly(part));
       } else {
-        waits_for_turns_ = busy;
+        waits_for_time_slices_ = busy;
         KVD_RETURN_IF_ERROR(flight.Stage(part));
       }
     }
@@ -115,7 +106,7 @@ class GpuCopier final : public Copier {
   const GpuCopierOptions options_;
   Link link_;
   const cuda::Stream kernels_;
-  bool waits_for_turns_ = false;  // The last piece was staged beside a busy worker.
+  bool waits_for_time_slices_ = false;  // The last piece was staged beside a busy worker.
 
   std::array<GpuFlight, kFlights> flights_;
   std::array<absl::Status, kFlights> statuses_;

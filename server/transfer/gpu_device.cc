@@ -87,14 +87,16 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const O
   const auto make_copier = [&](Direction direction, memory::Extent share) {
     return MakeGpuCopier({gpu.ordinal, direction, options.path, resources->probe.get(), share});
   };
-  Device::Parts parts{.info = InfoOf(gpu, pool.bytes), .resources = resources};
-  KVD_ASSIGN_OR_RETURN(parts.loads,
+  Device::Parts parts{.info = InfoOf(gpu, pool.bytes),
+                      .resources = resources,
+                      .thread_name = fmt::format("executor-gpu{}", gpu.ordinal)};
+  KVD_ASSIGN_OR_RETURN(parts.copiers.loads,
                        make_copier(Direction::kScatter, staging.first(staging.size() / 2)));
-  KVD_ASSIGN_OR_RETURN(parts.stores,
+  KVD_ASSIGN_OR_RETURN(parts.copiers.stores,
                        make_copier(Direction::kGather, staging.last(staging.size() / 2)));
   if (resources->cache) {
     parts.cache = {resources->cache.get(), options.gpu_cache_bytes};
-    KVD_ASSIGN_OR_RETURN(parts.write_backs, make_copier(Direction::kGather, {}));
+    KVD_ASSIGN_OR_RETURN(parts.copiers.write_backs, make_copier(Direction::kGather, {}));
   }
   KVD_ASSIGN_OR_RETURN(cuda::Stream reads, cuda::MakeStream());
   KVD_RETURN_IF_ERROR(

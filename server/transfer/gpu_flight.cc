@@ -1,7 +1,5 @@
 #include "server/transfer/gpu_flight.h"
 
-#include <absl/time/clock.h>
-
 #include "common/text.h"
 #include "kernels/coded_copy_cuda.h"
 #include "kernels/paged_copy_cuda.h"
@@ -21,14 +19,6 @@ uint64_t TableBytes(const Part& part, size_t objects) {
 // Staged objects are padded as the pools pad them, so that neighbours can cross in one copy.
 uint64_t StrideOf(const Part& part, size_t layers) {
   return Allocator::Aligned(layers * part.layer_bytes);
-}
-
-absl::Status AwaitEvent(const cuda::Event& event, bool urgent) {
-  while (!urgent && cudaEventQuery(event.get()) == cudaErrorNotReady) {
-    absl::SleepFor(absl::Microseconds(50));
-  }
-  KVD_CUDA(cudaEventSynchronize(event.get()));
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -171,13 +161,13 @@ absl::Status GpuFlight::Launch(const Part& part, const Slice& slice, const int64
 }
 
 bool GpuFlight::HasEnded() const {
-  return cudaEventQuery(link_done_.get()) == cudaSuccess &&
-         cudaEventQuery(kernels_done_.get()) == cudaSuccess;
+  return cudaEventQuery(link_done_.get()) != cudaErrorNotReady &&
+         cudaEventQuery(kernels_done_.get()) != cudaErrorNotReady;
 }
 
-absl::Status GpuFlight::Await(bool urgent) {
-  KVD_RETURN_IF_ERROR(AwaitEvent(link_done_, urgent));
-  KVD_RETURN_IF_ERROR(AwaitEvent(kernels_done_, urgent));
+absl::Status GpuFlight::Finish() {
+  KVD_CUDA(cudaEventSynchronize(link_done_.get()));
+  KVD_CUDA(cudaEventSynchronize(kernels_done_.get()));
   for (size_t i = 0; i < encoded_.size(); ++i) {
     encoded_[i]->overflowed = static_cast<uint8_t>(overflowed_.get()[i]);
   }

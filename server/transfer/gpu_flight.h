@@ -29,9 +29,9 @@ class GpuFlight {
   absl::Status Stage(Part& part);
   absl::Status WriteBack(const Part& part);
 
+  // Also true after a CUDA error, which Finish then returns.
   bool HasEnded() const;
-  // Unless it is `urgent`, the wait may run a little long, to save CPU time.
-  absl::Status Await(bool urgent);
+  absl::Status Finish();
 
  private:
   // The objects and layers of a part that one kernel takes.

@@ -1,5 +1,4 @@
-#include <absl/synchronization/notification.h>
-
+#include <atomic>
 #include <cstring>
 
 #include "common/thread_pool.h"
@@ -17,16 +16,19 @@ class HostCopier final : public Copier {
 
   size_t depth() const override { return depth_; }
   uint64_t piece_bytes() const override { return 4 * kMiB; }
+  bool must_be_polled() const override { return false; }
 
-  void Start(Piece& piece) override {
-    threads_.Post([this, &piece, &ended = flights_.emplace_back()] {
+  void Start(Piece& piece, const Wake& wake) override {
+    threads_.Post([this, &piece, &wake, &ended = flights_.emplace_back()] {
       Copy(piece);
-      ended.Notify();
+      ended = true;
+      wake();
     });
   }
 
-  absl::Status FinishOldest(bool /*urgent*/) override {
-    flights_.front().WaitForNotification();
+  bool OldestHasEnded() override { return flights_.front(); }
+
+  absl::Status FinishOldest() override {
     flights_.pop_front();
     return absl::OkStatus();
   }
@@ -101,7 +103,7 @@ class HostCopier final : public Copier {
 
   const Direction direction_;
   const size_t depth_;
-  std::deque<absl::Notification> flights_;
+  std::deque<std::atomic<bool>> flights_;  // Whether each has ended.
   ThreadPool threads_;
 };
 
@@ -124,15 +126,16 @@ class HostDevice final : public Device {
 std::unique_ptr<Device> OpenHost(const Options& options) {
   Device::Parts parts{
       .info = {.name = "host"},
-      .loads = std::make_unique<HostCopier>(Direction::kScatter, options.cpu_threads),
-      .stores = std::make_unique<HostCopier>(Direction::kGather, options.cpu_threads)};
+      .thread_name = "executor-host",
+      .copiers = {.loads = std::make_unique<HostCopier>(Direction::kScatter, options.cpu_threads),
+                  .stores = std::make_unique<HostCopier>(Direction::kGather, options.cpu_threads)}};
   if (options.path == Path::kStaged && options.gpu_cache_bytes > 0) {
     // A GPU's worth would not be in the host's budget.
     const auto cache =
         std::make_shared<std::vector<std::byte>>(std::min(options.gpu_cache_bytes, 256 * kMiB));
     parts.resources = cache;
     parts.cache = *cache;
-    parts.write_backs = std::make_unique<HostCopier>(Direction::kGather, 1);
+    parts.copiers.write_backs = std::make_unique<HostCopier>(Direction::kGather, 1);
   }
   return std::make_unique<HostDevice>(std::move(parts));
 }

@@ -6,12 +6,20 @@
 
 namespace kvdepot::transfer {
 
-// A load, store or write-back, as a source of pieces. Calls come from one thread at a time.
+// A load, store or write-back, as a source of pieces. All calls come from its executor's thread.
 class Job {
  public:
+  enum class Kind { kLoad, kStore, kWriteBack };
+  enum class State { kWaiting, kReady, kEnded };
+
   virtual ~Job() = default;
 
-  // Owners get equal shares of the link.
+  virtual Kind kind() const = 0;
+  // Called on arrival, and again for as long as the job is waiting. The calls below come only if it
+  // becomes ready.
+  virtual State Prepare() { return State::kReady; }
+
+  // Owners get equal shares of PCIe.
   virtual uint64_t owner() const = 0;
   // Roughly.
   virtual uint64_t remaining_bytes() const = 0;

@@ -1,92 +1,47 @@
 #include "server/transfer/queue.h"
 
-#include <absl/time/clock.h>
-
 #include <algorithm>
-
-#include "common/thread_pool.h"
 
 namespace kvdepot::transfer {
 namespace {
 
-// An idle link gets a small piece, which is quick to prepare. Each next one is prepared while
+// An idle copier gets a small piece, which is quick to prepare. Each next one is prepared while
 // those before it are copied, so it can be larger.
 constexpr uint64_t kFirstPieceBytes = 4 * kMiB;
-constexpr int kPiecesBySubmitter = 3;
 
-// With this much queued behind a piece, the link stays busy even if its end is noticed late.
+// With this much queued behind a piece, PCIe stays busy even if its end is noticed late. With less,
+// the queue polls without a pause.
 constexpr uint64_t kAmpleBacklogBytes = 24 * kMiB;
+constexpr absl::Duration kPollPause = absl::Microseconds(50);
 
-// A queue that yields sends one first piece at a time, and rests for this long after each.
-constexpr absl::Duration kRest = absl::Microseconds(300);
+// After each piece of a queue that yields to another.
+constexpr auto kYieldPause = std::chrono::microseconds(300);
 // Before asking a job again that had nothing to copy yet.
-constexpr absl::Duration kRetryPause = absl::Microseconds(50);
+constexpr auto kRetryPause = std::chrono::microseconds(50);
 
 }  // namespace
 
-Queue::Queue(std::unique_ptr<Copier> copier, Order order, const Queue* higher_priority)
-    : higher_priority_(higher_priority),
-      copier_(std::move(copier)),
-      jobs_(order),
-      thread_([this] { Run(); }) {}
-
-Queue::~Queue() {
-  {
-    const absl::MutexLock lock(&mutex_);
-    stopping_ = true;
-  }
-  thread_.join();
-}
-
-void Queue::Submit(std::shared_ptr<Job> job) {
-  {
-    const absl::MutexLock lock(&mutex_);
-    if (driver_ != Driver::kNobody) {
-      inbox_.push_back(std::move(job));
-      last_backlog_ = absl::Now();
-      return;
-    }
-    driver_ = Driver::kSubmitter;
-  }
+void Queue::Add(std::shared_ptr<Job> job) {
+  if (!empty()) last_backlog_ = Clock::now();
   jobs_.Add(std::move(job));
-  for (int i = 0; i < kPiecesBySubmitter; ++i) StartPiece();
-  if (jobs_.Next() == nullptr && flights_.size() == 1 && copier_->OldestEndsSoon())
-    EndOldestPiece();
-  const absl::MutexLock lock(&mutex_);
-  driver_ = jobs_.empty() && inbox_.empty() ? Driver::kNobody : Driver::kThread;
 }
 
-absl::Time Queue::LastBacklog() const {
-  const absl::MutexLock lock(&mutex_);
-  return last_backlog_;
-}
-
-bool Queue::IsWanted() const {
-  return driver_ == Driver::kThread || (stopping_ && driver_ == Driver::kNobody);
-}
-
-void Queue::Run() {
-  NameThread("copy-queue");
-  while (true) {
-    {
-      const absl::MutexLock lock(&mutex_, absl::Condition(this, &Queue::IsWanted));
-      if (driver_ != Driver::kThread) return;
-    }
-    while (KeepDriving()) {
-      if (!StartPiece()) EndOldestPiece();
-    }
+absl::Duration Queue::Step(const Copier::Wake& wake) {
+  if (empty()) return absl::InfiniteDuration();
+  if (const Clock::time_point now = Clock::now(); now < paused_until_) {
+    return absl::FromChrono(paused_until_ - now);
   }
+  if (StartPiece(wake)) return absl::ZeroDuration();
+  if (copier_->OldestHasEnded()) {
+    EndOldestPiece();
+    return absl::ZeroDuration();
+  }
+  if (!copier_->must_be_polled()) return absl::InfiniteDuration();
+  const uint64_t backlog = cost_in_flight_ - flights_.front().piece.cost;
+  return backlog < kAmpleBacklogBytes ? absl::ZeroDuration() : kPollPause;
 }
 
-bool Queue::KeepDriving() {
-  const absl::MutexLock lock(&mutex_);
-  for (; !inbox_.empty(); inbox_.pop_front()) jobs_.Add(std::move(inbox_.front()));
-  if (!jobs_.empty()) return true;
-  driver_ = Driver::kNobody;
-  return false;
-}
-
-bool Queue::StartPiece() {
+bool Queue::StartPiece(const Copier::Wake& wake) {
   if (flights_.size() >= (MustYield() ? 1 : copier_->depth())) return false;
   Job* const job = jobs_.Next();
   if (job == nullptr) return false;
@@ -95,22 +50,22 @@ bool Queue::StartPiece() {
   Piece& piece = flights_.emplace_back(Flight{job, job->NextPiece(max_cost)}).piece;
   jobs_.Charge(*job, piece.cost > 0 ? piece.cost : max_cost);
   cost_in_flight_ += piece.cost;
-  copier_->Start(piece);
+  copier_->Start(piece, wake);
   return true;
 }
 
 void Queue::EndOldestPiece() {
-  cost_in_flight_ -= flights_.front().piece.cost;
-  const absl::Status status = copier_->FinishOldest(cost_in_flight_ < kAmpleBacklogBytes);
+  const absl::Status status = copier_->FinishOldest();
   const auto [job, piece] = std::move(flights_.front());
   flights_.pop_front();
+  cost_in_flight_ -= piece.cost;
   job->PieceEnded(piece, status);
   if (!job->HasMore() && std::ranges::count(flights_, job, &Flight::job) == 0) {
     jobs_.Remove(*job)->Finish();
   } else if (flights_.empty() && MustYield()) {
-    absl::SleepFor(kRest);
+    paused_until_ = Clock::now() + kYieldPause;
   } else if (piece.cost + cost_in_flight_ == 0 && job->HasMore()) {
-    absl::SleepFor(kRetryPause);
+    paused_until_ = Clock::now() + kRetryPause;
   }
 }
 

@@ -1,67 +1,54 @@
 #pragma once
 
-#include <absl/synchronization/mutex.h>
+#include <absl/time/time.h>
 
-#include <atomic>
+#include <chrono>
 #include <deque>
 #include <memory>
-#include <thread>
 
 #include "server/transfer/copier.h"
 #include "server/transfer/fair_queue.h"
 
 namespace kvdepot::transfer {
 
-// Feeds jobs to one copier, piece by piece. Thread-safe.
+// Feeds jobs to one copier, piece by piece. It never waits. Not thread-safe.
 class Queue {
  public:
-  // While `higher_priority` has work, this queue only trickles. If it is given, it must outlive
-  // this.
-  Queue(std::unique_ptr<Copier> copier, Order order, const Queue* higher_priority = nullptr);
-  // Lets all jobs finish.
-  ~Queue();
+  using Clock = std::chrono::steady_clock;
 
-  // If the queue is idle, the first pieces start on the calling thread, so that the copy does not
-  // wait for another to wake; a tiny job may even finish there. The caller must therefore hold no
-  // lock that a job takes.
-  void Submit(std::shared_ptr<Job> job);
+  // While `higher_priority` has work, this queue copies one small piece at a time. If it is given,
+  // it must outlive this.
+  Queue(std::unique_ptr<Copier> copier, Order order, const Queue* higher_priority = nullptr)
+      : higher_priority_(higher_priority), copier_(std::move(copier)), jobs_(order) {}
 
-  // When a job last came while another was being copied.
-  absl::Time LastBacklog() const;
+  bool empty() const { return jobs_.empty(); }
+  void Add(std::shared_ptr<Job> job);
+
+  // Starts or ends at most one piece, and returns how long the next call can wait. It is also due
+  // when a job is added, or when the copier calls `wake`.
+  absl::Duration Step(const Copier::Wake& wake);
+
+  // Whether a job has come within this time while another was being copied.
+  bool HadBacklogWithin(Clock::duration time) const { return last_backlog_ > Clock::now() - time; }
 
  private:
-  enum class Driver { kNobody, kSubmitter, kThread };
   struct Flight {
     Job* job;
     Piece piece;
   };
 
-  void Run();
-  bool IsWanted() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  // Collects new jobs. Returns false, having given up driving, if nothing is left to do.
-  bool KeepDriving();
-  bool MustYield() const {
-    return higher_priority_ != nullptr && higher_priority_->driver_ != Driver::kNobody;
-  }
+  bool MustYield() const { return higher_priority_ != nullptr && !higher_priority_->empty(); }
   // Returns false if no piece can start now.
-  bool StartPiece();
+  bool StartPiece(const Copier::Wake& wake);
   void EndOldestPiece();
 
   const Queue* const higher_priority_;
-
-  mutable absl::Mutex mutex_;
-  absl::Time last_backlog_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
-  std::deque<std::shared_ptr<Job>> inbox_ ABSL_GUARDED_BY(mutex_);
-  std::atomic<Driver> driver_ = Driver::kNobody;  // Written under the mutex.
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-
-  // Only the driver touches these.
   const std::unique_ptr<Copier> copier_;
   FairQueue jobs_;
   std::deque<Flight> flights_;  // Oldest first.
   uint64_t cost_in_flight_ = 0;
-
-  std::thread thread_;
+  Clock::time_point paused_until_;
+  Clock::time_point last_backlog_ = Clock::time_point::min();
 };
 
 }  // namespace kvdepot::transfer

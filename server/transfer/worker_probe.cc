@@ -3,6 +3,7 @@
 #include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
 
+#include "common/thread_pool.h"
 #include "kernels/empty_cuda.h"
 
 namespace kvdepot::transfer {
@@ -52,6 +53,7 @@ bool WorkerProbe::IsBusy() {
 }
 
 void WorkerProbe::Run() {
+  NameThread("gpu-probe");
   while (true) {
     {
       const absl::MutexLock lock(&mutex_, absl::Condition(this, &WorkerProbe::HasNews));

@@ -10,7 +10,7 @@
 #include "common/hash.h"
 #include "common/status.h"
 #include "server/service/attach_messages.h"
-#include "server/service/transfers.h"
+#include "server/service/messages.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/plausible_kv.h"
 
@@ -155,8 +155,14 @@ absl::StatusOr<Response> CheckedWorker::Call(Request& message, const Image& befo
   }
 
   const auto answer = std::make_shared<std::promise<absl::StatusOr<Response>>>();
-  service::StartTransfer(depot_, message, std::make_shared<std::atomic<bool>>(),
-                         [answer](const auto& result) { answer->set_value(result); });
+  if (auto request = service::Parse(message, std::make_shared<std::atomic<bool>>()); request.ok()) {
+    depot_.Start(*std::move(request), [answer](const auto& result) {
+      result.ok() ? answer->set_value(service::ToMessage(*result))
+                  : answer->set_value(result.status());
+    });
+  } else {
+    answer->set_value(request.status());
+  }
   absl::StatusOr<Response> response = answer->get_future().get();
 
   after.resize(before.size());

@@ -3,7 +3,6 @@
 #include "server/transfer/queue.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/synchronization/notification.h>
 
 #include "tests/support/checks.h"
 
@@ -12,24 +11,27 @@ namespace {
 
 using transfer::Order;
 
-// Copies nothing. It holds its first piece until released, and fails one.
+// Copies nothing, and fails one piece.
 class ScriptedCopier final : public transfer::Copier {
  public:
-  explicit ScriptedCopier(absl::Notification& release, int failing_piece = 0)
-      : release_(release), pieces_to_failure_(failing_piece) {}
+  explicit ScriptedCopier(int failing_piece = 0) : pieces_to_failure_(failing_piece) {}
 
   size_t depth() const override { return 2; }
   uint64_t piece_bytes() const override { return 1; }
-  void Start(transfer::Piece& /*piece*/) override {}
-  absl::Status FinishOldest(bool /*urgent*/) override {
-    release_.WaitForNotification();
+  bool must_be_polled() const override { return true; }
+  void Start(transfer::Piece& /*piece*/, const Wake& /*wake*/) override {}
+  bool OldestHasEnded() override { return true; }
+  absl::Status FinishOldest() override {
     return --pieces_to_failure_ == 0 ? absl::InternalError("failed") : absl::OkStatus();
   }
 
  private:
-  absl::Notification& release_;
   int pieces_to_failure_;
 };
+
+void RunToEnd(transfer::Queue& queue) {
+  while (!queue.empty()) queue.Step(nullptr);
+}
 
 // Logs its letter for each piece, and the capital when it finishes.
 class LoggingJob final : public transfer::Job {
@@ -37,6 +39,7 @@ class LoggingJob final : public transfer::Job {
   LoggingJob(char letter, uint64_t owner, int pieces, std::string& log, uint64_t cost = kMiB)
       : letter_(letter), owner_(owner), cost_(cost), pieces_(pieces), log_(log) {}
 
+  Kind kind() const override { return Kind::kLoad; }
   uint64_t owner() const override { return owner_; }
   uint64_t remaining_bytes() const override { return pieces_ * cost_; }
   bool HasMore() const override { return pieces_ > 0; }
@@ -74,14 +77,12 @@ struct JobScript {
 // The first job has two pieces in flight when the others come.
 std::string LogOf(Order order, const std::vector<JobScript>& jobs, int failing_piece = 0) {
   std::string log;
-  absl::Notification release;
-  {
-    transfer::Queue queue(std::make_unique<ScriptedCopier>(release, failing_piece), order);
-    for (const auto& [letter, owner, pieces, cost] : jobs) {
-      queue.Submit(std::make_shared<LoggingJob>(letter, owner, pieces, log, cost));
-    }
-    release.Notify();
+  transfer::Queue queue(std::make_unique<ScriptedCopier>(failing_piece), order);
+  for (const auto& [letter, owner, pieces, cost] : jobs) {
+    queue.Add(std::make_shared<LoggingJob>(letter, owner, pieces, log, cost));
+    while (log.size() < 2) queue.Step(nullptr);
   }
+  RunToEnd(queue);
   return log;
 }
 
@@ -111,21 +112,14 @@ TEST(FaultsQueue, AFailedPieceEndsOnlyItsJobAndOnlyOnceTheRestHasDrained) {
 }
 
 TEST(FaultsQueue, StoresTrickleWhileThereAreLoadsButDoEnd) {
-  std::string loads_log;
-  std::string stores_log;
-  absl::Notification release_loads;
-  absl::Notification release_stores;
-  transfer::Queue loads(std::make_unique<ScriptedCopier>(release_loads), Order::kShortestFirst);
-  loads.Submit(std::make_shared<LoggingJob>('a', 1, 1, loads_log));
-  {
-    transfer::Queue stores(std::make_unique<ScriptedCopier>(release_stores), Order::kArrival,
-                           &loads);
-    stores.Submit(std::make_shared<LoggingJob>('b', 1, 1, stores_log));
-    stores.Submit(std::make_shared<LoggingJob>('c', 1, 2, stores_log));
-    release_stores.Notify();
-  }
-  EXPECT_EQ(stores_log, "bBccC");  // One piece at a time.
-  release_loads.Notify();
+  std::string log;
+  transfer::Queue loads(std::make_unique<ScriptedCopier>(), Order::kShortestFirst);
+  transfer::Queue stores(std::make_unique<ScriptedCopier>(), Order::kArrival, &loads);
+  loads.Add(std::make_shared<LoggingJob>('a', 1, 1, log));
+  stores.Add(std::make_shared<LoggingJob>('b', 1, 1, log));
+  stores.Add(std::make_shared<LoggingJob>('c', 1, 2, log));
+  RunToEnd(stores);
+  EXPECT_EQ(log, "bBccC");  // One piece at a time.
 }
 
 }  // namespace

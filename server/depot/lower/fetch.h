@@ -29,6 +29,7 @@ class Fetch {
   void CountHit(uint32_t chunks, uint32_t chunk_tokens) const;
 
   const std::vector<Key>& keys() const { return request_.keys; }
+  absl::Time deadline() const { return request_.deadline; }
   size_t objects() const { return request_.keys.size() * request_.spaces.size(); }
 
  private:

@@ -48,13 +48,14 @@ void LowerTiers::Prefetch(Fetch::Request request, std::function<void(const Fetch
   };
   const size_t objects = objects_in_fetches_ += fetch->objects();
   if (objects > kMostObjectsInFetches || !fetch->Survey()) return finish();
-  locators_->Post([this, fetch, finish = std::move(finish)] {
-    if (!fetch->Locate()) return finish();
-    readers_->Post([fetch, finish] {
-      fetch->Read();
-      finish();
-    });
-  });
+  const auto read = [fetch, finish] {
+    fetch->Read();
+    finish();
+  };
+  const auto locate = [this, fetch, read, finish] {
+    fetch->Locate() ? readers_->Post({fetch->deadline(), read, finish}) : finish();
+  };
+  locators_->Post({fetch->deadline(), locate, finish});
 }
 
 absl::Status LowerTiers::Flush(const Progress& progress, absl::Time deadline) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/thread_pool.h"
+#include "server/depot/lower/deadline_pool.h"
 #include "server/depot/lower/fetch.h"
 #include "server/depot/options.h"
 #include "server/depot/progress.h"
@@ -36,8 +36,8 @@ class LowerTiers {
 
   std::atomic<size_t> objects_in_fetches_ = 0;
   // Two pools, so that a lookup which the tiers cannot help does not wait behind others' reads.
-  std::optional<ThreadPool> readers_;
-  std::optional<ThreadPool> locators_;
+  std::optional<DeadlinePool> readers_;
+  std::optional<DeadlinePool> locators_;
 };
 
 }  // namespace kvdepot::depot
