@@ -13,15 +13,32 @@ services:
     build: { context: .., dockerfile: deploy/Dockerfile }
     image: kvdepot
     # It takes its share of the GPU before vLLM, which waits for it to be healthy, takes the rest.
-    command: [--host-pool-size=32GiB, --gpu-pool-reserve=all, --access-group=10001]
+    command:
+      - --host-pool-size=32GiB
+      - --host-pool-path=/var/lib/kvdepot/pool
+      - --gpu-pool-reserve=all
+      - --access-group=10001
+    depends_on: [pool]
     mem_limit: 34g
     deploy: *gpus
-    volumes: ["sockets:/run/kvdepot"]
+    volumes: ["sockets:/run/kvdepot", "pool:/var/lib/kvdepot/pool"]
     network_mode: none
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+    restart: unless-stopped
+
+  # Docker empties a tmpfs volume once no running container has it. This one only keeps it mounted,
+  # so that the cache outlasts a restart or an upgrade of the daemon.
+  pool:
+    image: debian:12-slim
+    command: [sleep, infinity]
+    init: true
+    user: nobody
+    volumes: ["pool:/pool:ro"]
+    network_mode: none
+    cap_drop: [ALL]
     restart: unless-stopped
 
   vllm:
@@ -45,3 +62,8 @@ services:
 volumes:
   sockets:
   models:
+  pool:
+    driver_opts:
+      type: tmpfs
+      device: tmpfs
+      o: size=100%,huge=always,mode=0700,uid=10001,gid=10001

@@ -11,6 +11,7 @@ from conftest import BUILD, ROOT, run
 CHART = ROOT / "deploy/helm/kvdepot"
 SIDECAR = ["--values", CHART / "examples/vllm-sidecar.yaml"]
 METRICS = ["--set", "secretName=s,metrics.enabled=true,metrics.podMonitor.enabled=true"]
+NO_POOL = ["--set", "keepPool=false"]
 CLAIM = ["--set", "gpu.claimTemplateName=one-gpu"]
 
 needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="install helm, or micromamba")
@@ -31,7 +32,7 @@ def check_flags(*flags):
 
 
 @needs_helm
-@pytest.mark.parametrize("values", [[], METRICS, SIDECAR, SIDECAR + METRICS + CLAIM])
+@pytest.mark.parametrize("values", [[], METRICS + NO_POOL, SIDECAR, SIDECAR + METRICS + CLAIM])
 def test_the_chart_gives_valid_objects_settings_and_probes(values, folder, start_daemon):
     objects = render(values)
     (folder / "objects.yaml").write_text(
@@ -54,6 +55,9 @@ def test_the_chart_gives_valid_objects_settings_and_probes(values, folder, start
     for container in containers.values():
         assert {mount["name"] for mount in container["volumeMounts"]} <= volumes
         assert {"name": "kvdepot-sockets", "mountPath": "/run/kvdepot"} in container["volumeMounts"]
+    pool = yaml.safe_load(objects["ConfigMap"]["data"]["kvdepot.yaml"])["host_pool"].get("path")
+    mounts = {each["name"]: each["mountPath"] for each in containers["kvdepot"]["volumeMounts"]}
+    assert pool == (None if NO_POOL[1] in values else mounts["kvdepot-pool"] + "/pool")
     daemon = start_daemon()
     for probe in ("startupProbe", "livenessProbe"):
         run(*containers["kvdepot"][probe]["exec"]["command"], "--socket", daemon.socket)
@@ -89,7 +93,9 @@ def test_the_compose_file_gives_flags_that_the_daemon_takes_and_one_set_of_gpus(
     services = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
     check_flags(*services["kvdepot"]["command"])
     assert services["kvdepot"]["deploy"] == services["vllm"]["deploy"]
-    for service in services.values():
+    assert "pool:/var/lib/kvdepot/pool" in services["kvdepot"]["volumes"]
+    assert "--host-pool-path=/var/lib/kvdepot/pool" in services["kvdepot"]["command"]
+    for service in (services["kvdepot"], services["vllm"]):
         assert (ROOT / service["build"]["dockerfile"]).is_file()
         assert "sockets:/run/kvdepot" in service["volumes"]
 
@@ -98,8 +104,9 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(folder):
     text = (ROOT / "deploy/systemd/kvdepot.service").read_text()
     unit = folder / "kvdepot.service"
     unit.write_text(text.replace("/usr/local/bin", str(BUILD / "bin")))
+    mount = shutil.copy(ROOT / "deploy/systemd/var-lib-kvdepot-pool.mount", folder)
     # It reports an unknown key, but does not fail for it.
-    assert "kvdepot.service" not in run("sh", "-c", 'systemd-analyze verify "$0" 2>&1', unit)
+    assert "kvdepot" not in run("sh", "-c", 'systemd-analyze verify "$0" "$1" 2>&1', unit, mount)
     run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
 
     line = text.replace("\\\n", "").partition("ExecStart=")[2].splitlines()[0]

@@ -17,6 +17,10 @@ settings:
   log:
     format: json
 
+# Keeps the cache in memory while the daemon restarts: in node.poolFolder, which also outlasts a
+# rollout, or for a sidecar in a volume of the pod.
+keepPool: true
+
 # A Secret whose keys appear in /etc/kvdepot/secrets, for the settings that name files.
 secretName: ""
 
@@ -47,6 +51,9 @@ node:
   # Workers' pods mount this folder, and add 10001 to their supplementalGroups. The daemon has PID 1,
   # so a process with GPU memory must not: shareProcessNamespace in its pod sees to that.
   socketFolder: /run/kvdepot
+  # On tmpfs or hugetlbfs, with room for the pool; /dev/shm usually has half of the node's memory.
+  # Uninstalling the chart leaves it there, so delete it then to get the memory back.
+  poolFolder: /dev/shm/kvdepot
 
 worker:
   replicas: 1

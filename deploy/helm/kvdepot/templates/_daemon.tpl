@@ -14,6 +14,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{- define "kvdepot.settings" -}}
 {{- $ours := dict "access" (dict "group" 10001) }}
+{{- if .Values.keepPool }}
+{{- $_ := set $ours "host_pool" (dict "path" "/var/lib/kvdepot/pool") }}
+{{- end }}
 {{- if .Values.metrics.enabled }}
 {{- $_ := required "metrics.enabled needs secretName, with tls.crt, tls.key and tcp.token" .Values.secretName }}
 {{- $_ := set $ours "tcp" (dict
@@ -61,12 +64,15 @@ volumeMounts:
   - { name: kvdepot-sockets, mountPath: /run/kvdepot }
   - { name: kvdepot-tmp, mountPath: /tmp }
   - { name: kvdepot-settings, mountPath: /etc/kvdepot/kvdepot.yaml, subPath: kvdepot.yaml }
+  {{- if .Values.keepPool }}
+  - { name: kvdepot-pool, mountPath: /var/lib/kvdepot }
+  {{- end }}
   {{- if .Values.secretName }}
   - { name: kvdepot-secrets, mountPath: /etc/kvdepot/secrets, readOnly: true }
   {{- end }}
 {{- end }}
 
-{{/* The daemon's volumes, but for the socket's folder. */}}
+{{/* The daemon's volumes, but for the folders of the socket and the pool. */}}
 {{- define "kvdepot.volumes" -}}
 - name: kvdepot-tmp
   emptyDir: {}

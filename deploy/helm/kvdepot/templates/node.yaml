@@ -16,10 +16,10 @@ spec:
       automountServiceAccountToken: false
       {{- include "kvdepot.podPlacement" . | trim | nindent 6 }}
       initContainers:
-        # The kubelet makes the folder for root.
+        # The kubelet makes the folders for root.
         - name: own-socket-folder
           {{- include "kvdepot.image" . | nindent 10 }}
-          command: [chown, "10001:10001", /run/kvdepot]
+          command: [chown, "10001:10001", /run/kvdepot{{ if .Values.keepPool }}, /var/lib/kvdepot{{ end }}]
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
@@ -27,6 +27,9 @@ spec:
             capabilities: { drop: [ALL], add: [CHOWN] }
           volumeMounts:
             - { name: kvdepot-sockets, mountPath: /run/kvdepot }
+            {{- if .Values.keepPool }}
+            - { name: kvdepot-pool, mountPath: /var/lib/kvdepot }
+            {{- end }}
       containers:
         - {{- include "kvdepot.container" . | nindent 10 }}
           readinessProbe:
@@ -35,5 +38,9 @@ spec:
       volumes:
         - name: kvdepot-sockets
           hostPath: { path: {{ quote .Values.node.socketFolder }}, type: DirectoryOrCreate }
+        {{- if .Values.keepPool }}
+        - name: kvdepot-pool
+          hostPath: { path: {{ quote .Values.node.poolFolder }}, type: DirectoryOrCreate }
+        {{- end }}
         {{- include "kvdepot.volumes" . | nindent 8 }}
 {{- end }}

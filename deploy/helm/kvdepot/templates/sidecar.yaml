@@ -37,6 +37,10 @@ spec:
       volumes:
         - name: kvdepot-sockets
           emptyDir: {}
+        {{- if .Values.keepPool }}
+        - name: kvdepot-pool
+          emptyDir: { medium: Memory }
+        {{- end }}
         {{- include "kvdepot.volumes" . | nindent 8 }}
         {{- with .Values.worker.volumes }}
         {{- toYaml . | nindent 8 }}
