@@ -5,6 +5,7 @@ kvdepot_library(layout
 kvdepot_library(memory
   SOURCES memory/allocator.cc memory/budget.cc memory/catalog.cc memory/free_list.cc
           memory/host_pool.cc memory/pool_folder.cc memory/recovery.cc memory/region.cc
+  memory/segment.cc
   CUDA_SOURCES memory/gpu.cc memory/gpu_importer.cc
   LINKS kvdepot_common absl::btree absl::inlined_vector PkgConfig::numa PkgConfig::xxhash
         spdlog::spdlog ${CMAKE_DL_LIBS})
@@ -28,7 +29,8 @@ add_subdirectory(tiers)
 
 kvdepot_library(depot
   SOURCES depot/depot.cc depot/devices.cc depot/ledger.cc depot/load.cc
-          depot/operation.cc depot/recent_warnings.cc depot/registry.cc depot/store.cc
+          depot/operation.cc depot/recent_warnings.cc depot/registry.cc
+  depot/resize.cc depot/store.cc
           depot/write_back.cc
           depot/lower/deadline_pool.cc depot/lower/fetch.cc depot/lower/generations.cc
           depot/lower/lower_tier.cc depot/lower/lower_tiers.cc

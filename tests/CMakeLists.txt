@@ -17,6 +17,7 @@ add_executable(kvdepot-tests
   daemon/lower_tiers_test.cc
   daemon/monitoring_test.cc
   daemon/reload_test.cc
+  daemon/resize_test.cc
   daemon/replay_test.cc
   daemon/round_trip_test.cc
   daemon/shards_test.cc
@@ -35,6 +36,7 @@ add_executable(kvdepot-tests
   support/reference_layouts.cc
   support/workloads.cc
   unit/cache_test.cc
+  unit/deadline_pool_test.cc
   unit/hit_rate_test.cc
   unit/keys_test.cc
   unit/memory_test.cc

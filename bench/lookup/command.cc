@@ -37,12 +37,11 @@ class LookupTrial {
 
   absl::StatusOr<nlohmann::ordered_json> Run() {
     const uint64_t objects = prompts_ * options_.keys;
-    // A pin may take nine tenths of the pool, and the busy engine needs room too.
     KVD_ASSIGN_OR_RETURN(
         daemon_, harness::PrivateDaemon::Create(fmt::format(
                      "host_pool: {{size: {}, max_objects: {}}}\ntenants: {{default: {{}}, busy: "
                      "{{quota: 16MiB}}}}",
-                     objects * kTinyModel.block_bytes() * 9 / 8 + 32 * kMiB, objects + 100'000)));
+                     PoolBytes(), objects + 100'000)));
     KVD_RETURN_IF_ERROR(daemon_->Start());
     KVD_ASSIGN_OR_RETURN(
         worker_, harness::PagedWorker::Create(harness::Backend::kCpu, kTinyModel, options_.keys));
@@ -69,6 +68,11 @@ class LookupTrial {
   }
 
  private:
+  // A pin may take nine tenths of the pool, and the busy engine needs room too.
+  uint64_t PoolBytes() const {
+    return prompts_ * options_.keys * kTinyModel.block_bytes() * 9 / 8 + 32 * kMiB;
+  }
+
   std::vector<Key> KeysOf(uint64_t prompt) const {
     std::vector<Key> keys(options_.keys);
     harness::FillWithNoise(std::as_writable_bytes(std::span(keys)), prompt);
@@ -130,6 +134,8 @@ class LookupTrial {
             {"unpin", [this] { return Sweep(&Stub::Unpin); }},
             {"flush", [this] { return Admin().Stream(&Stub::Flush, {}, KeepReading); }},
             {"events", [this] { return ListCached(); }},
+            {"shrink", [this] { return Resize(PoolBytes() * 2 / 3); }},
+            {"enlarge", [this] { return Resize(PoolBytes()); }},
             {"purge", [this] { return Sweep(&Stub::Purge); }},
             {"growth", [this] { return Fill(); }}};
   }
@@ -160,6 +166,12 @@ class LookupTrial {
     Request request;
     request.mutable_selection()->set_tenant("default");
     return Admin().Stream(method, request, KeepReading);
+  }
+
+  absl::Status Resize(uint64_t bytes) const {
+    v1::ResizeRequest request;
+    request.set_size(std::to_string(bytes));
+    return Admin().Stream(&client::Admin::Stub::Resize, request, KeepReading);
   }
 
   absl::Status ListCached() const {

@@ -125,6 +125,20 @@ class Chaos {
         .status();
   }
 
+  // A frozen worker's lease may outlast the call, and the next one then finishes the work.
+  absl::Status Resize() {
+    if (frozen_.erase(&daemon_->process()) > 0) daemon_->process().Signal(SIGCONT);
+    ++faults_["resized"];
+    v1::ResizeRequest request;
+    request.set_size(fmt::format("{}KiB", 2048 + 512 * Below(9)));
+    const absl::Status status =
+        client::Admin({.socket = daemon_->socket()})
+            .Stream(
+                &client::Admin::Stub::Resize, request, [](const v1::Progress&) { return true; },
+                std::chrono::seconds(1));
+    return absl::IsDeadlineExceeded(status) || absl::IsAborted(status) ? absl::OkStatus() : status;
+  }
+
   absl::Status StartWorker(size_t index) {
     KVD_ASSIGN_OR_RETURN(workers_[index].process,
                          Process::Start({harness::ProgramPath("kvdepot-bench"), "soak-worker",
@@ -140,6 +154,7 @@ class Chaos {
     if (dice < 4)
       return Kill("worker_killed", *workers_[index].process, [&] { return StartWorker(index); });
     if (dice < 5) return Reload();
+    if (dice < 7) return Resize();
     if (dice < 9) return Freeze("worker_frozen", *workers_[index].process);
     if (dice < 10) return Purge();
     if (dice < 13 || (dice < 16 && !may_restart))

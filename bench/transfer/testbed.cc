@@ -78,6 +78,7 @@ absl::StatusOr<std::unique_ptr<Testbed>> Testbed::Create(const TestbedOptions& o
   KVD_RETURN_IF_ERROR(bed->daemon_->Start());
   KVD_ASSIGN_OR_RETURN(bed->client_,
                        harness::Attach(bed->worker_->Options(), bed->daemon_->socket()));
+  if (on_gpu) KVD_RETURN_IF_ERROR(bed->daemon_->AwaitPinned());
   const std::span<std::byte> memory = bed->worker_->memory().bytes().first(bytes);
   KVD_ASSIGN_OR_RETURN(bed->machine_,
                        on_gpu ? MakeGpuMachine(memory) : MakeCpuMachine(memory, options.threads));

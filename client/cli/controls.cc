@@ -1,4 +1,4 @@
-// kvdepot quota, flush, drain, resume, detach, log-level and reload.
+// kvdepot quota, resize, flush, drain, resume, detach, log-level and reload.
 
 #include <absl/strings/str_join.h>
 
@@ -57,31 +57,49 @@ absl::Status Quota(const ControlArguments& arguments, const Admin& admin, bool j
 }
 
 template <typename Request>
-absl::Status Await(Admin::Streaming<Request, v1::Progress> method, const char* doing,
-                   const char* done, const ControlArguments& arguments, const Admin& admin,
-                   bool json) {
-  const absl::StatusOr<v1::Progress> total =
-      CallWithProgress(admin, method, {}, doing, absl::ToChronoMilliseconds(arguments.timeout));
-  if (absl::IsDeadlineExceeded(total.status())) {
-    return absl::DeadlineExceededError(
-        fmt::format("still {} after {}; run it again, with a longer --timeout", doing,
-                    absl::FormatDuration(arguments.timeout)));
-  }
-  KVD_RETURN_IF_ERROR(total.status());
-  PrintResult(json, {{"objects", total->objects()}, {"bytes", total->bytes()}},
+absl::StatusOr<v1::Progress> Await(Admin::Streaming<Request, v1::Progress> method,
+                                   const Request& request, const char* doing,
+                                   const ControlArguments& arguments, const Admin& admin) {
+  absl::StatusOr<v1::Progress> total = CallWithProgress(
+      admin, method, request, doing, absl::ToChronoMilliseconds(arguments.timeout));
+  if (!absl::IsDeadlineExceeded(total.status())) return total;
+  return absl::DeadlineExceededError(
+      fmt::format("still {} after {}; run it again, with a longer --timeout", doing,
+                  absl::FormatDuration(arguments.timeout)));
+}
+
+absl::Status Resize(const ControlArguments& arguments, const Admin& admin, bool json) {
+  v1::ResizeRequest request;
+  request.set_size(Printable(arguments.size.value_or("")));
+  KVD_RETURN_IF_ERROR(Await(&Stub::Resize, request, "resizing", arguments, admin).status());
+  KVD_ASSIGN_OR_RETURN(const auto status, admin.Call(&Stub::GetStatus));
+  const v1::HostPoolStatus& pool = status.host_pool();
+  PrintResult(json, ToJson(pool),
+              fmt::format("The host pool has {}, with {} in use. To keep that size after a "
+                          "restart, set host_pool.size too.",
+                          FormatBytes(pool.capacity_bytes()), FormatBytes(pool.used_bytes())));
+  return absl::OkStatus();
+}
+
+template <typename Request>
+absl::Status AwaitFlush(Admin::Streaming<Request, v1::Progress> method, const char* doing,
+                        const char* done, const ControlArguments& arguments, const Admin& admin,
+                        bool json) {
+  KVD_ASSIGN_OR_RETURN(const v1::Progress total, Await(method, {}, doing, arguments, admin));
+  PrintResult(json, {{"objects", total.objects()}, {"bytes", total.bytes()}},
               fmt::format("{} Lower tiers have {} from the host pool; {} had to be written.", done,
-                          Counted(total->objects(), "object"), FormatBytes(total->bytes())));
+                          Counted(total.objects(), "object"), FormatBytes(total.bytes())));
   return absl::OkStatus();
 }
 
 absl::Status Flush(const ControlArguments& arguments, const Admin& admin, bool json) {
-  return Await(&Stub::Flush, "flushing", "Flushed.", arguments, admin, json);
+  return AwaitFlush(&Stub::Flush, "flushing", "Flushed.", arguments, admin, json);
 }
 
 absl::Status Drain(const ControlArguments& arguments, const Admin& admin, bool json) {
-  return Await(&Stub::Drain, "draining",
-               "Drained: lookups miss and stores are shed until `kvdepot resume`.", arguments,
-               admin, json);
+  return AwaitFlush(&Stub::Drain, "draining",
+                    "Drained: lookups miss and stores are shed until `kvdepot resume`.", arguments,
+                    admin, json);
 }
 
 absl::Status Resume(const ControlArguments& /*arguments*/, const Admin& admin, bool json) {
@@ -138,8 +156,16 @@ void AddControls(Menu& menu) {
   quota.add_option("tenant", arguments->tenant, "The tenant's name");
   quota.add_option("size", arguments->size, "Its share of the host pool, or none");
 
+  CLI::App& resize = add({"resize",
+                          "Grow or shrink the host pool while the daemon serves",
+                          {"resize 256GiB", "resize 40%"}},
+                         Resize);
+  resize.add_option("size", arguments->size, "A size, or a share of the machine's memory")
+      ->required();
+
   for (CLI::App* app :
-       {&add({"flush",
+       {&resize,
+        &add({"flush",
               "Wait for the stores under way, and write the host pool to the lower tiers",
               {"flush"}},
              Flush),

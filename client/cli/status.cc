@@ -43,6 +43,8 @@ void PrintPools(const v1::GetStatusResponse& status) {
     PrintRow("", fmt::format("{} ready ({}), {}", FormatBytes(pool.ready_bytes()),
                              Percent(pool.ready_bytes(), pool.capacity_bytes()),
                              pool.error().empty() ? "still growing" : pool.error()));
+  } else if (!pool.error().empty()) {
+    PrintRow("", pool.error());
   }
   for (const v1::TierStatus& tier : status.tiers()) PrintTier(tier);
   if (status.gpus().empty()) PrintRow("GPUs", "none in use");

@@ -52,6 +52,15 @@ absl::Status PrivateDaemon::Start() {
   return absl::UnavailableError("kvdepotd did not become ready. It wrote:\n" + process_->errors());
 }
 
+absl::Status PrivateDaemon::AwaitPinned() const {
+  for (;; absl::SleepFor(absl::Milliseconds(5))) {
+    KVD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, GetStatus());
+    const v1::HostPoolStatus& pool = status.host_pool();
+    if (!pool.error().empty()) return absl::UnavailableError(pool.error());
+    if (pool.page_locked_bytes() == pool.capacity_bytes()) return absl::OkStatus();
+  }
+}
+
 absl::StatusOr<v1::GetStatusResponse> PrivateDaemon::GetStatus() const {
   return client::Admin({.socket = socket()}).Call(&client::Admin::Stub::GetStatus);
 }

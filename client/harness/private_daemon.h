@@ -20,6 +20,8 @@ class PrivateDaemon {
   absl::Status Launch();
   // The same, and waits until its whole host pool is ready.
   absl::Status Start();
+  // Waits until the whole host pool is pinned. Requires that a GPU is in use.
+  absl::Status AwaitPinned() const;
 
   absl::StatusOr<v1::GetStatusResponse> GetStatus() const;
 

@@ -127,10 +127,15 @@ void Cache::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
     const absl::MutexLock lock(&mutex_);
     index_.SetQuota(tenant, bytes);
   }
-  TrimToQuotas();
+  Trim();
 }
 
-void Cache::TrimToQuotas() {
+void Cache::SetMaxObjects(size_t max_objects) {
+  const absl::MutexLock lock(&mutex_);
+  max_objects_ = max_objects;
+}
+
+void Cache::Trim() {
   while (TrimSome()) LetOthersIn();
 }
 
@@ -142,6 +147,10 @@ bool Cache::TrimSome() {
     while (tenant.bytes > tenant.quota_bytes.value_or(UINT64_MAX) && index_.EvictOne(tenant)) {
       if (++evicted == kEvictionsAtOnce) return true;
     }
+  }
+  while ((index_.objects() > max_objects_ || allocator_.used_bytes() > allocator_.capacity()) &&
+         index_.EvictOne()) {
+    if (++evicted == kEvictionsAtOnce) return true;
   }
   return false;
 }
@@ -175,7 +184,7 @@ std::map<Key, Cache::Usage> Cache::UsageByNamespace() const {
 bool Cache::MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) {
   const uint64_t quota = tenant.quota_bytes.value_or(UINT64_MAX);
   if (bytes > quota) return false;
-  // A tenant that is far beyond its quota is left to TrimToQuotas, which lets others in.
+  // A tenant that is far beyond its quota is left to Trim, which lets others in.
   const uint64_t least = tenant.bytes - std::min(tenant.bytes, 2 * bytes);
   while (tenant.bytes > quota - bytes) {
     if (tenant.bytes < least || !index_.EvictOne(tenant)) return false;
@@ -185,9 +194,12 @@ bool Cache::MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) {
 
 bool Cache::MakeRoomInIndex() { return index_.objects() < max_objects_ || index_.EvictOne(); }
 
-void Cache::MakeRoomInPool(uint64_t bytes) {
+void Cache::MakeRoomInPool(uint64_t bytes, int node) {
   const uint64_t capacity = allocator_.capacity();
-  while (bytes <= capacity && allocator_.used_bytes() > capacity - bytes && index_.EvictOne()) {
+  if (bytes > capacity) return;
+  // What a pool that has shrunk holds beyond its capacity is left to Trim.
+  const uint64_t goal = std::max(capacity, allocator_.used_bytes()) - bytes;
+  while (allocator_.used_bytes() > goal && index_.EvictOne(node)) {
   }
 }
 
@@ -197,7 +209,7 @@ std::optional<memory::Allocation> Cache::Allocate(uint64_t bytes, int node) {
     // Small objects may have to go by the million before they leave a long hole.
     std::optional<memory::Allocation> allocation =
         allocator_.Allocate(bytes, node, /*use_any_hole=*/evicted >= kEvictionsAtOnce);
-    if (allocation || !index_.EvictOne()) return allocation;
+    if (allocation || !index_.EvictOne(node)) return allocation;
   }
 }
 

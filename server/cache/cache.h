@@ -99,8 +99,10 @@ class Cache {
   // From now on the tenant's stores evict its own objects to stay within `bytes`. So does this, as
   // far as they can go.
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
-  // Evicts what tenants hold beyond their quotas, as far as it can go. Slow.
-  void TrimToQuotas();
+  void SetMaxObjects(size_t max_objects);
+  // Evicts what is beyond a quota, the pool's capacity or the limit on objects, as far as it can
+  // go. Slow.
+  void Trim();
 
   // It lives as long as this cache.
   GpuCache& AddGpuCache(memory::Extent memory);
@@ -131,11 +133,11 @@ class Cache {
   // These evict until there is room, or nothing more can go; but not for more than could ever fit.
   bool MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool MakeRoomInIndex() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void MakeRoomInPool(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MakeRoomInPool(uint64_t bytes, int node) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<memory::Allocation> Allocate(uint64_t bytes, int node)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Evicts a few objects of tenants that are beyond their quotas. Returns whether any are left.
+  // One step of Trim. Returns whether there may be more to do.
   bool TrimSome() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Begins a use of the cache, and returns its time.
@@ -144,12 +146,12 @@ class Cache {
   void PassTime(uint64_t objects, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   memory::Allocator& allocator_;
-  const size_t max_objects_;
   EventFeed events_;
   EventFeed offers_;
   std::atomic<uint32_t> epoch_ = 0;
 
   mutable absl::Mutex mutex_;  // Taken before the feeds'.
+  size_t max_objects_ ABSL_GUARDED_BY(mutex_);
   const std::unique_ptr<Policy> policy_ ABSL_PT_GUARDED_BY(mutex_);
   Index index_ ABSL_GUARDED_BY(mutex_){events_, offers_, *policy_, allocator_.catalog()};
   uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;  // See kTicksPerPool.

@@ -15,34 +15,39 @@ bool GoesFirst::operator()(const Object* a, const Object* b) const {
 }
 
 void EvictionOrder::Add(Object& object) {
-  auto& queue = object.shelf().tenant.evictable[QueueOf(object)];
+  auto& queue = object.shelf().tenant.evictable[object.bytes_.node()][QueueOf(object)];
   Object* const head = HeadOf(queue);
   queue.insert(&object);
-  ReplaceHead(QueueOf(object), head, HeadOf(queue));
+  ReplaceHead(object, head, HeadOf(queue));
 }
 
 void EvictionOrder::Remove(Object& object) {
-  auto& queue = object.shelf().tenant.evictable[QueueOf(object)];
+  auto& queue = object.shelf().tenant.evictable[object.bytes_.node()][QueueOf(object)];
   Object* const head = HeadOf(queue);
   queue.erase(&object);
-  ReplaceHead(QueueOf(object), head, HeadOf(queue));
+  ReplaceHead(object, head, HeadOf(queue));
 }
 
-Object* EvictionOrder::FirstIn(const Queues& queues) const {
-  if (Object* const spare = HeadOf(queues.back())) return spare;
-  std::array<Policy::Candidate, kKinds> candidates;
-  size_t count = 0;
-  for (Kind kind = 0; kind < kKinds; ++kind) {
-    if (const Object* head = HeadOf(queues[kind])) candidates[count++] = {head->last_use_, kind};
+Object* EvictionOrder::FirstIn(const QueuesByNode& queues_by_node, int node) const {
+  Object* spare = nullptr;
+  absl::InlinedVector<Object*, 2 * kKinds> heads;
+  absl::InlinedVector<Policy::Candidate, 2 * kKinds> candidates;
+  for (const auto& [its_node, queues] : queues_by_node) {
+    const bool near = its_node == node && node != memory::kAnyNode && queues_by_node.size() > 1;
+    if (!queues.back().empty() && (near || spare == nullptr)) spare = HeadOf(queues.back());
+    for (Kind kind = 0; kind < kKinds; ++kind) {
+      if (queues[kind].empty()) continue;
+      candidates.push_back({heads.emplace_back(HeadOf(queues[kind]))->last_use_, kind, near});
+    }
   }
-  if (count == 0) return nullptr;
-  return HeadOf(queues[policy_.Choose(std::span(candidates).first(count))]);
+  return spare != nullptr || heads.empty() ? spare : heads[policy_.Choose(candidates)];
 }
 
-void EvictionOrder::ReplaceHead(size_t queue, Object* before, Object* after) {
+void EvictionOrder::ReplaceHead(const Object& changed, Object* before, Object* after) {
   if (before == after) return;
-  if (before != nullptr) heads_[queue].erase(before);
-  if (after != nullptr) heads_[queue].insert(after);
+  auto& heads = heads_[changed.bytes_.node()][QueueOf(changed)];
+  if (before != nullptr) heads.erase(before);
+  if (after != nullptr) heads.insert(after);
 }
 
 }  // namespace kvdepot::cache

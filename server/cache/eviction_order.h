@@ -6,7 +6,8 @@
 namespace kvdepot::cache {
 
 // The objects that may go, in order: for each tenant, and over all. Spare objects go before all
-// others. Then the policy chooses a kind, whose least recently used object goes. Not thread-safe.
+// others. Then the policy chooses among the least recently used objects of each kind and NUMA node.
+// Not thread-safe.
 class EvictionOrder {
  public:
   explicit EvictionOrder(const Policy& policy) : policy_(policy) {}
@@ -15,18 +16,18 @@ class EvictionOrder {
   void Add(Object& object);
   void Remove(Object& object);
 
-  // Null if nothing can go.
-  Object* First() const { return FirstIn(heads_); }
-  Object* First(const Tenant& tenant) const { return FirstIn(tenant.evictable); }
+  // Null if nothing can go. Room is wanted on `node`.
+  Object* First(int node) const { return FirstIn(heads_, node); }
+  Object* First(const Tenant& tenant) const { return FirstIn(tenant.evictable, memory::kAnyNode); }
 
  private:
   static size_t QueueOf(const Object& object) { return object.spare_ ? kKinds : object.kind_; }
 
-  Object* FirstIn(const Queues& queues) const;
-  void ReplaceHead(size_t queue, Object* before, Object* after);
+  Object* FirstIn(const QueuesByNode& queues, int node) const;
+  void ReplaceHead(const Object& changed, Object* before, Object* after);
 
   const Policy& policy_;
-  Queues heads_;  // The first of each tenant's queues.
+  QueuesByNode heads_;  // The first of each tenant's queues.
 };
 
 }  // namespace kvdepot::cache

@@ -59,6 +59,27 @@ Object& Index::Reinsert(std::unique_ptr<Object> object, const ObjectHint& hint) 
   return Insert(std::move(object), hint.last_use, /*kind=*/0);
 }
 
+void Index::Replace(Object& object, memory::Allocation bytes) {
+  Shelf& shelf = object.shelf_;
+  auto fresh = std::make_unique<Object>(
+      shelf, object.key_, object.parent_, object.position_, std::move(bytes),
+      Object::Origin{object.epoch_, object.is_private_, object.coded_});
+  fresh->last_use_ = object.last_use_;
+  fresh->children_ = object.children_;
+  fresh->offered_in_ = object.offered_in_;
+  fresh->kind_ = object.kind_;
+  fresh->holds_parent_ = object.holds_parent_;
+  fresh->spare_ = object.spare_;
+  fresh->held_ = object.held_;
+  Record(*fresh);
+  if (IsEvictable(*fresh)) order_.Add(*fresh);
+
+  object.replaced_ = true;
+  ++shelf.users;
+  replaced_.insert(shelf.objects.Extract(object));
+  shelf.objects.Insert(std::move(fresh));
+}
+
 void Index::Record(Object& object) {
   Shelf& shelf = object.shelf_;
   if (catalog_ == nullptr || shelf.purged || object.gpu_only()) return;
@@ -87,6 +108,13 @@ void Index::Pin(Object& object, uint64_t now) {
 
 void Index::Unpin(Object& object) {
   if (--object.pins_ == 0) --pinned_objects_;
+  if (object.replaced_) {
+    if (object.pins_ > 0) return;
+    Shelf& shelf = object.shelf_;
+    ForgetGpuCopies(object);
+    replaced_.erase(replaced_.find(&object));
+    return Close(shelf);
+  }
   if (IsEvictable(object)) order_.Add(object);
   Record(object);
   if (object.shelf_.purged) Discard(object);
@@ -145,14 +173,17 @@ void Index::Erase(Object& object) {
     --parent.children_;
     if (IsEvictable(parent)) order_.Add(parent);
   }
-  if (object.had_gpu_copy_) {
-    for (GpuCache& gpu_cache : gpu_caches_) gpu_cache.Forget(object);
-  }
+  ForgetGpuCopies(object);
   --objects_;
   shelf.bytes -= object.stored_bytes();
   shelf.tenant.bytes -= object.stored_bytes();
-  shelf.objects.Erase(object);
+  shelf.objects.Extract(object);
   DropIfUnused(shelf);
+}
+
+void Index::ForgetGpuCopies(const Object& object) {
+  if (!object.had_gpu_copy_) return;
+  for (GpuCache& gpu_cache : gpu_caches_) gpu_cache.Forget(object);
 }
 
 void Index::DropIfUnused(Shelf& shelf) {

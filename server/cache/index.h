@@ -44,6 +44,10 @@ class Index {
   Shelf& Reopen(const Space& space, uint64_t serial, memory::Catalog::Id record);
   Object& Reinsert(std::unique_ptr<Object> object, const ObjectHint& hint);
 
+  // Puts an equal object with these bytes in the place of one that is pinned and written back.
+  // Those who have pinned the old one go on reading it.
+  void Replace(Object& object, memory::Allocation bytes);
+
   // Counts as a use at time `now`.
   void Pin(Object& object, uint64_t now);
   void Unpin(Object& object);
@@ -60,8 +64,8 @@ class Index {
   static bool IsSpare(const Object& object) { return object.spare_; }
   void SetRound(uint64_t round) { round_ = round % UINT8_MAX + 1; }
 
-  // Both return false if nothing can go.
-  bool EvictOne() { return Evict(order_.First()); }
+  // Both return false if nothing can go. The first prefers objects on the NUMA node.
+  bool EvictOne(int node = memory::kAnyNode) { return Evict(order_.First(node)); }
   bool EvictOne(const Tenant& tenant) { return Evict(order_.First(tenant)); }
   // Frees an object of a purged shelf, unless it is pinned.
   void Discard(Object& object);
@@ -88,6 +92,7 @@ class Index {
 
   bool Evict(Object* victim);
   void Erase(Object& object);
+  void ForgetGpuCopies(const Object& object);
   void DropIfUnused(Shelf& shelf);
   void DropIfUnused(Tenants::iterator tenant);
 
@@ -100,6 +105,7 @@ class Index {
   Tenants tenants_;
   Shelves shelves_;
   absl::flat_hash_set<std::unique_ptr<Shelf>> purged_;
+  absl::flat_hash_set<std::unique_ptr<Object>> replaced_;
   EvictionOrder order_;
   size_t objects_ = 0;
   size_t pinned_objects_ = 0;

@@ -6,6 +6,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -107,6 +108,7 @@ class Object {
   bool spare_ : 1 = true;
   bool held_ : 1 = false;      // By the operator.
   bool labelled_ : 1 = false;  // The catalog has it.
+  bool replaced_ : 1 = false;  // A copy has its place in the index, and it goes with its last pin.
 };
 
 // Least recently used first.
@@ -116,12 +118,13 @@ struct GoesFirst {
 
 // One queue for each kind, and a last one for spare objects.
 using Queues = std::array<absl::btree_set<Object*, GoesFirst>, kKinds + 1>;
+using QueuesByNode = std::map<int, Queues>;
 
 struct Tenant {
   std::optional<uint64_t> quota_bytes;
   uint64_t bytes = 0;
   size_t shelves = 0;
-  Queues evictable;
+  QueuesByNode evictable;
 };
 
 // The objects of one space since it was last purged.

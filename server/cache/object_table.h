@@ -45,12 +45,13 @@ class ObjectTable {
     return **ShardAt(place).objects.insert(std::move(object)).first;
   }
 
-  // Destroys the object, which must be in the table.
-  void Erase(const T& object) {
+  // Requires that the object is in the table.
+  std::unique_ptr<T> Extract(const T& object) {
     Set& objects = ShardAt(PlaceOf(object.key())).objects;
-    objects.erase(objects.find(object.key()));
+    std::unique_ptr<T> extracted = std::move(objects.extract(objects.find(object.key())).value());
     if (objects.size() <= objects.capacity() / 16) objects.rehash(0);
     --size_;
+    return extracted;
   }
 
   // Returns the objects of one shard, and moves the cursor past them. Going from 0 to kEnd gives

@@ -17,31 +17,56 @@ Sweep::Sweep(Cache& cache, const Filter& filter, Action action)
 }
 
 Sweep::~Sweep() {
-  while (action_ != Action::kList && !done()) Step();
+  while (action_ != Action::kList && action_ != Action::kMove && !done()) Step();
 }
 
 std::vector<Event> Sweep::Step() {
   if (swept_objects_ > 0) Cache::LetOthersIn();
   std::vector<Event> events;
   Shelf& shelf = shelves_[shelf_];
+  std::vector<Object*> to_move;
 
-  const absl::MutexLock lock(&cache_.mutex_);
+  absl::ReleasableMutexLock lock(&cache_.mutex_);
   for (Object* const object : shelf.objects.Next(cursor_)) {
     ++swept_objects_;
     swept_bytes_ += object->stored_bytes();
-    if (action_ == Action::kPurge) {
-      cache_.index_.Discard(*object);
-    } else if (action_ != Action::kList) {
-      cache_.index_.SetHeld(*object, action_ == Action::kHold);
-    } else if (!shelf.purged) {
-      events.push_back(Event::Of(Event::Kind::kStored, *object));
+    switch (action_) {
+      case Action::kList:
+        if (!shelf.purged) events.push_back(Event::Of(Event::Kind::kStored, *object));
+        break;
+      case Action::kHold:
+      case Action::kRelease:
+        cache_.index_.SetHeld(*object, action_ == Action::kHold);
+        break;
+      case Action::kMove:
+        if (object->gpu_only() || !cache_.allocator_.IsInRetiredSegment(object->bytes())) break;
+        cache_.index_.Pin(*to_move.emplace_back(object), /*now=*/0);
+        break;
+      case Action::kPurge:
+        cache_.index_.Discard(*object);
     }
   }
+  lock.Release();
+
+  for (Object* const object : to_move) Move(*object);
   if (cursor_ == ObjectTable<Object>::kEnd) {
     cursor_ = 0;
     ++shelf_;
   }
   return events;
+}
+
+void Sweep::Move(Object& object) {
+  const memory::Allocation& old_bytes = object.bytes();
+  std::optional<memory::Allocation> room;
+  {
+    const absl::MutexLock lock(&cache_.mutex_);
+    room = cache_.Allocate(object.stored_bytes(), old_bytes.node());
+  }
+  if (room) room->CopyFrom(old_bytes);
+  const absl::MutexLock lock(&cache_.mutex_);
+  if (room && !object.shelf().purged) cache_.index_.Replace(object, *std::move(room));
+  cache_.index_.Unpin(object);
 }
 
 }  // namespace kvdepot::cache

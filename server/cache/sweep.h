@@ -17,11 +17,12 @@ class Sweep {
     kList,
     kHold,  // Keeps the objects from eviction.
     kRelease,
+    kMove,   // Moves the objects that are in retired segments, as far as there is room.
     kPurge,  // They are out of sight once it is constructed; stores under way add nothing more.
   };
 
   Sweep(Cache& cache, const Filter& filter, Action action);
-  // Does what is left of the work.
+  // Does what is left of the work, unless that is to list or to move.
   ~Sweep();
 
   bool done() const { return shelf_ == shelves_.size(); }
@@ -36,6 +37,9 @@ class Sweep {
   uint64_t swept_bytes() const { return swept_bytes_; }
 
  private:
+  // Takes over a pin of the object.
+  void Move(Object& object);
+
   Cache& cache_;
   const Action action_;
   OpenShelves shelves_;

@@ -112,7 +112,7 @@ std::vector<Writer::Reservation> Writer::Allocate(std::span<const Need> needs) {
     bytes += bytes_of(needs[allowed]);
   }
   // Room that is freed together joins up, and the batch then crosses the link in few copies.
-  cache_.MakeRoomInPool(bytes);
+  cache_.MakeRoomInPool(bytes, node_);
   std::vector<Reservation> batch;
   for (const Need& need : needs.first(allowed)) {
     std::optional<memory::Allocation> room = cache_.Allocate(bytes_of(need), node_);

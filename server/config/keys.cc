@@ -19,20 +19,6 @@ absl::StatusOr<uint64_t> ReadSegmentSize(const Value& value) {
   return bytes - bytes % kHugePage;
 }
 
-// A size, or a share of the memory that the daemon may use.
-absl::StatusOr<uint64_t> ReadPoolSize(const Value& value) {
-  std::string_view text = value.text();
-  if (!text.ends_with('%')) return ReadSize(value, kMiB);
-  text.remove_suffix(1);
-  double percent = 0;
-  if (!absl::SimpleAtod(std::string(text), &percent) || !(percent > 0 && percent < 100)) {
-    return InvalidArgument("{} is not a share above 0% and below 100%; write it like 40% or 12.5%",
-                           Quote(value.text()));
-  }
-  const auto bytes = static_cast<double>(memory::FindHostLimit().bytes) * percent / 100;
-  return std::max<uint64_t>(static_cast<uint64_t>(bytes) / kMiB, 1) * kMiB;
-}
-
 absl::StatusOr<std::string> ReadText(const Value& value) { return value.text(); }
 
 absl::StatusOr<std::string> ReadGpu(const Value& value) {
@@ -51,6 +37,19 @@ std::vector<Setting> WithSecretFiles(const std::vector<Setting>& settings) {
 }
 
 }  // namespace
+
+absl::StatusOr<uint64_t> ReadPoolSize(const Value& value) {
+  std::string_view text = value.text();
+  if (!text.ends_with('%')) return ReadSize(value, kMiB);
+  text.remove_suffix(1);
+  double percent = 0;
+  if (!absl::SimpleAtod(std::string(text), &percent) || !(percent > 0 && percent < 100)) {
+    return InvalidArgument("{} is not a share above 0% and below 100%; write it like 40% or 12.5%",
+                           Quote(value.text()));
+  }
+  const auto bytes = static_cast<double>(memory::FindHostLimit().bytes) * percent / 100;
+  return std::max<uint64_t>(static_cast<uint64_t>(bytes) / kMiB, 1) * kMiB;
+}
 
 const std::vector<std::string>& LogLevelNames() {
   static const std::vector<std::string> kNames = {"debug", "info", "warning", "error"};

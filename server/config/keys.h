@@ -10,6 +10,9 @@ std::vector<Setting> KeysOf(const std::string& tenant_name, Tenant& tenant);
 // Both of those, for every tenant.
 std::vector<Setting> AllKeysOf(Settings& settings);
 
+// A size, or a share such as 40% of the machine's memory or of the cgroup's limit.
+absl::StatusOr<uint64_t> ReadPoolSize(const Value& value);
+
 // The levels' names, in the order of LogLevel.
 const std::vector<std::string>& LogLevelNames();
 

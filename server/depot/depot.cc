@@ -110,11 +110,11 @@ absl::StatusOr<std::shared_ptr<const Attachment>> Depot::Attach(AttachRequest re
 
 std::optional<std::string> Depot::SmallPoolWarning() const {
   const uint64_t kv_bytes = registry_.WorkerKvBytes();
-  if (options_.host_pool_bytes >= kv_bytes) return std::nullopt;
+  if (pool_bytes() >= kv_bytes) return std::nullopt;
   return fmt::format(
       "the host pool of {} is smaller than the {} of KV that the attached workers hold, so it "
       "keeps little that they do not; raise host_pool.size, for example to 40%",
-      FormatBytes(options_.host_pool_bytes), FormatBytes(kv_bytes));
+      FormatBytes(pool_bytes()), FormatBytes(kv_bytes));
 }
 
 absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmapped) {

@@ -56,6 +56,12 @@ class Depot {
   // Evicts what the tenant holds beyond it.
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
 
+  // Grows the host pool, or evicts what no longer fits and moves the rest out of the memory that is
+  // given back. That waits for the leases and transfers which use it. If it is cancelled, the pool
+  // has its new size, and the next call gives the memory back.
+  absl::Status Resize(uint64_t bytes, const Progress& progress);
+  uint64_t pool_bytes() const { return host_pool_->capacity(); }
+
   // Takes lease_time and fetch_timeout from these.
   void SetTimeouts(const Options& options);
 
@@ -84,6 +90,9 @@ class Depot {
   // Brings back what an earlier daemon has left in a surviving pool.
   void Restore();
 
+  memory::HostBudget BudgetFor(uint64_t pool_bytes) const;
+  absl::Status EmptyRetiredSegments(const Progress& progress);
+
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
   // A pool that holds less than the engines' own caches do has little that they lack.
   std::optional<std::string> SmallPoolWarning() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -111,6 +120,7 @@ class Depot {
   ThreadPool unmapper_{"unmapper", 1};
   Devices devices_;
   std::atomic<bool> draining_ = false;
+  std::atomic_flag resizing_;
   std::atomic<std::chrono::milliseconds> fetch_timeout_{options_.fetch_timeout};
 
   absl::Mutex mutex_;  // Taken before the cache's.

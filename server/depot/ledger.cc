@@ -69,24 +69,37 @@ absl::Status Ledger::Purge(const Selection& selection, const Progress& progress)
 
 absl::Status Ledger::Pin(const Selection& selection, const Progress& progress) {
   const absl::MutexLock lock(&pin_mutex_);
+  KVD_RETURN_IF_ERROR(CheckPinsFit(selection, pool_bytes_));
+  Sweep(selection, Action::kHold, progress);
+  return absl::OkStatus();
+}
+
+absl::Status Ledger::SetPoolBytes(uint64_t bytes) {
+  const absl::MutexLock lock(&pin_mutex_);
+  const Selection nothing{.namespaces = std::map<Key, std::string>()};
+  if (bytes < pool_bytes_) KVD_RETURN_IF_ERROR(CheckPinsFit(nothing, bytes));
+  pool_bytes_ = bytes;
+  return absl::OkStatus();
+}
+
+absl::Status Ledger::CheckPinsFit(const Selection& selection, uint64_t pool_bytes) {
   uint64_t pinned = 0;
   for (const Entry& entry : List()) {
     const bool selected = selection.Covers(entry.account->tenant, entry.account->id);
     pinned += selected ? entry.usage.bytes : entry.usage.held_bytes;
   }
-  if (pinned > pool_bytes_ - pool_bytes_ / 10) {
+  if (pinned > pool_bytes - pool_bytes / 10) {
     return absl::FailedPreconditionError(
         fmt::format("{} would be pinned in a host pool of {}, and new stores need a tenth of it; "
                     "unpin something, or purge the namespace and store only what is to stay",
-                    FormatBytes(pinned), FormatBytes(pool_bytes_)));
+                    FormatBytes(pinned), FormatBytes(pool_bytes)));
   }
-  Sweep(selection, Action::kHold, progress);
   return absl::OkStatus();
 }
 
 absl::Status Ledger::Unpin(const Selection& selection, const Progress& progress) {
   Sweep(selection, Action::kRelease, progress);
-  cache_.TrimToQuotas();
+  cache_.Trim();
   return absl::OkStatus();
 }
 

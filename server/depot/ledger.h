@@ -42,7 +42,12 @@ class Ledger {
   absl::Status Pin(const Selection& selection, const Progress& progress);
   absl::Status Unpin(const Selection& selection, const Progress& progress);
 
+  // Fails, and changes nothing, if what is pinned would leave too little of such a pool.
+  absl::Status SetPoolBytes(uint64_t bytes);
+
  private:
+  // Counts the objects of `selection` as pinned too.
+  absl::Status CheckPinsFit(const Selection& selection, uint64_t pool_bytes);
   void Sweep(const Selection& selection, cache::Sweep::Action action, const Progress& progress);
   // Returns the usage of each account that is left.
   std::map<Key, cache::Cache::Usage> CloseEmptyAccounts() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -50,9 +55,9 @@ class Ledger {
 
   cache::Cache& cache_;
   LowerTiers& tiers_;
-  const uint64_t pool_bytes_;
+  std::atomic<uint64_t> pool_bytes_;
 
-  absl::Mutex pin_mutex_;  // Held through a pin, so that two cannot pass its check together.
+  absl::Mutex pin_mutex_;  // Held from CheckPinsFit until what it allowed is done.
   absl::Mutex mutex_;      // Taken before the cache's.
   // An account that only this has is idle.
   std::map<Key, std::shared_ptr<Account>> accounts_ ABSL_GUARDED_BY(mutex_);

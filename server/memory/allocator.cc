@@ -1,11 +1,15 @@
 #include "server/memory/allocator.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace kvdepot::memory {
 
 Allocation::Allocation(Allocation&& other) noexcept
-    : owner_(other.owner_), extents_(std::move(other.extents_)), record_(other.record_) {
+    : owner_(other.owner_),
+      extents_(std::move(other.extents_)),
+      record_(other.record_),
+      node_(other.node_) {
   other.extents_.clear();
 }
 
@@ -13,12 +17,14 @@ Allocation& Allocation::operator=(Allocation&& other) noexcept {
   std::swap(owner_, other.owner_);
   extents_.swap(other.extents_);
   std::swap(record_, other.record_);
+  std::swap(node_, other.node_);
   return *this;
 }
 
 Allocation::~Allocation() {
   if (extents_.empty()) return;
   if (record_ != Catalog::kNone) owner_->catalog_->Remove(record_);
+  const absl::MutexLock lock(&owner_->mutex_);
   owner_->Free(extents_);
 }
 
@@ -28,7 +34,18 @@ size_t Allocation::size() const {
   return bytes;
 }
 
+void Allocation::CopyFrom(const Allocation& other) const {
+  size_t offset = 0;
+  for (const Extent& target : extents_) {
+    auto next = target.begin();
+    other.ForEachExtent(offset, target.size(),
+                        [&](Extent source) { next = std::ranges::copy(source, next).out; });
+    offset += target.size();
+  }
+}
+
 bool Allocation::Label(std::string_view label) {
+  const absl::MutexLock lock(&owner_->mutex_);
   const Catalog::Id labelled = owner_->Record(*this, label);
   if (labelled == Catalog::kNone) return false;
   owner_->catalog_->Remove(std::exchange(record_, labelled));
@@ -37,43 +54,42 @@ bool Allocation::Label(std::string_view label) {
 
 void Allocation::SetHint(uint64_t hint) { owner_->catalog_->SetHint(record_, hint); }
 
-void Allocator::KeepRecordsIn(Catalog& catalog, std::span<const Extent> segments) {
-  catalog_ = &catalog;
-  segments_ = segments;
-}
-
 Catalog::Id Allocator::Record(const Allocation& allocation, std::string_view label) {
   Catalog::Places places;
   for (const Extent& extent : allocation.extents_) {
-    const auto segment = std::ranges::upper_bound(segments_, extent.data(), {}, &Extent::data) - 1;
-    places.push_back({static_cast<uint32_t>(segment - segments_.begin()),
-                      static_cast<uint32_t>((extent.data() - segment->data()) / kAlignment),
+    const SegmentState& segment = SegmentAt(segments_, extent.data());
+    places.push_back({segment.number,
+                      static_cast<uint32_t>((extent.data() - segment.memory.data()) / kAlignment),
                       static_cast<uint32_t>(extent.size() / kAlignment)});
   }
   return catalog_->Add(places, label);
 }
 
-void Allocator::AddSegment(Extent segment, int node, std::span<const Extent> used) {
+void Allocator::AddSegment(Extent memory, int node, uint32_t number, std::span<const Extent> used) {
   const absl::MutexLock lock(&mutex_);
-  FreeList& list = free_by_node_[node];
-  list_by_segment_.emplace(segment.data(), &list);
-  capacity_ += segment.size();
-  std::byte* free_from = segment.data();
+  segments_.emplace(memory.data(), SegmentState{memory, number, node});
+  start_by_number_[number] = memory.data();
+  capacity_ += memory.size();
+  used_bytes_ += memory.size();
+  std::vector<Extent> gaps;
+  std::byte* free_from = memory.data();
   for (const Extent& extent : used) {
-    if (free_from < extent.data()) list.Add({free_from, extent.data()});
+    if (free_from < extent.data()) gaps.emplace_back(free_from, extent.data());
     free_from = extent.data() + extent.size();
-    used_bytes_ += extent.size();
   }
-  const Extent rest = segment.subspan(free_from - segment.data());
-  if (!rest.empty()) list.Add(rest);
+  const Extent rest = memory.subspan(free_from - memory.data());
+  if (!rest.empty()) gaps.push_back(rest);
+  Free(gaps);
 }
 
 Allocation Allocator::Adopt(Catalog::Id record, std::span<const Catalog::Place> places) {
   Allocation allocation(this);
   allocation.record_ = record;
-  for (const auto& [segment, start, length] : places) {
-    allocation.extents_.push_back(
-        segments_[segment].subspan(start * kAlignment, length * kAlignment));
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [number, start, length] : places) {
+    const SegmentState& segment = segments_.at(start_by_number_.at(number));
+    if (allocation.extents_.empty()) allocation.node_ = segment.node;
+    allocation.extents_.push_back(segment.memory.subspan(start * kAlignment, length * kAlignment));
   }
   return allocation;
 }
@@ -82,16 +98,17 @@ std::optional<Allocation> Allocator::Allocate(size_t bytes, int node, bool use_a
   size_t lacking = Aligned(bytes);
   Allocation allocation(this);
   const absl::MutexLock lock(&mutex_);
-  const size_t free_bytes = capacity_ - used_bytes_;
-  if (free_bytes < lacking) return std::nullopt;
+  if (free_bytes_ < lacking) return std::nullopt;
 
-  use_any_hole |= free_bytes - lacking >= capacity_ / 32 || used_bytes_ == 0;
+  use_any_hole |= free_bytes_ - lacking >= capacity_ / 32 || free_bytes_ == capacity_;
   for (const bool on_node : {true, false}) {
     for (auto& [list_node, list] : free_by_node_) {
       while (lacking > 0 && (list_node == node) == on_node) {
         const std::optional<Extent> extent = list.Take(lacking, use_any_hole ? 0 : kShortExtent);
         if (!extent) break;
+        if (allocation.extents_.empty()) allocation.node_ = list_node;
         allocation.extents_.push_back(*extent);
+        free_bytes_ -= extent->size();
         used_bytes_ += extent->size();
         lacking -= extent->size();
       }
@@ -101,9 +118,36 @@ std::optional<Allocation> Allocator::Allocate(size_t bytes, int node, bool use_a
   if (lacking == 0 && (catalog_ == nullptr || allocation.record_ != Catalog::kNone)) {
     return allocation;
   }
-  FreeLocked(allocation.extents_);
+  Free(allocation.extents_);
   allocation.extents_.clear();
   return std::nullopt;
+}
+
+void Allocator::Retire(uint32_t number) {
+  const absl::MutexLock lock(&mutex_);
+  SegmentState& segment = segments_.at(start_by_number_.at(number));
+  const size_t free_bytes = free_by_node_[segment.node].TakeAll(segment.memory);
+  segment.bytes_to_drain = segment.memory.size() - free_bytes;
+  capacity_ -= segment.memory.size();
+  free_bytes_ -= free_bytes;
+}
+
+bool Allocator::IsInRetiredSegment(const Allocation& allocation) const {
+  const absl::MutexLock lock(&mutex_);
+  for (const Extent& extent : allocation.extents_) {
+    if (SegmentAt(segments_, extent.data()).bytes_to_drain) return true;
+  }
+  return false;
+}
+
+bool Allocator::IsDrained(uint32_t number) const {
+  const absl::MutexLock lock(&mutex_);
+  return segments_.at(start_by_number_.at(number)).bytes_to_drain == 0;
+}
+
+void Allocator::RemoveSegment(uint32_t number) {
+  const absl::MutexLock lock(&mutex_);
+  segments_.erase(start_by_number_.extract(number).mapped());
 }
 
 size_t Allocator::capacity() const {
@@ -117,14 +161,15 @@ size_t Allocator::used_bytes() const {
 }
 
 void Allocator::Free(std::span<const Extent> extents) {
-  const absl::MutexLock lock(&mutex_);
-  FreeLocked(extents);
-}
-
-void Allocator::FreeLocked(std::span<const Extent> extents) {
   for (const Extent& extent : extents) {
-    std::prev(list_by_segment_.upper_bound(extent.data()))->second->Add(extent);
+    SegmentState& segment = SegmentAt(segments_, extent.data());
     used_bytes_ -= extent.size();
+    if (segment.bytes_to_drain) {
+      *segment.bytes_to_drain -= extent.size();
+    } else {
+      free_by_node_[segment.node].Add(extent);
+      free_bytes_ += extent.size();
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/container/inlined_vector.h>
 #include <absl/synchronization/mutex.h>
 
@@ -8,11 +9,9 @@
 
 #include "common/limits.h"
 #include "server/memory/catalog.h"
-#include "server/memory/free_list.h"
+#include "server/memory/segment.h"
 
 namespace kvdepot::memory {
-
-inline constexpr int kAnyNode = -1;
 
 class Allocator;
 
@@ -25,6 +24,11 @@ class Allocation {
   ~Allocation();
 
   size_t size() const;
+  // The NUMA node of its first extent.
+  int node() const { return node_; }
+
+  // Requires that the other has the same size.
+  void CopyFrom(const Allocation& other) const;
 
   // These two require a catalog. The first makes the contents, which must be complete, outlast the
   // daemon under this label. It returns false if the catalog is full.
@@ -60,6 +64,7 @@ class Allocation {
   Allocator* owner_;
   absl::InlinedVector<Extent, 1> extents_;
   Catalog::Id record_ = Catalog::kNone;
+  int node_ = kAnyNode;
 };
 
 // Hands out memory for objects of any mix of sizes. Since an object may be split, fragmentation
@@ -70,15 +75,14 @@ class Allocator {
   static size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
   // Before any other call. Every allocation then has a record in the catalog, from before its
-  // first byte is written until before its memory is reused. `segments` are in order of address,
-  // and give each its number. Both must outlive this.
-  void KeepRecordsIn(Catalog& catalog, std::span<const Extent> segments);
+  // first byte is written until before its memory is reused. The catalog must outlive this.
+  void KeepRecordsIn(Catalog& catalog) { catalog_ = &catalog; }
   // Null unless that has been called.
   Catalog* catalog() const { return catalog_; }
 
-  // Adds memory on a NUMA node. An extent spans two segments only if they touch. The parts that
-  // are `used`, in order, are for Adopt.
-  void AddSegment(Extent segment, int node, std::span<const Extent> used = {});
+  // Adds memory on a NUMA node, which touches no other segment. The catalog and the calls below
+  // know it by its `number`. The parts that are `used`, in order, are for Adopt.
+  void AddSegment(Extent memory, int node, uint32_t number = 0, std::span<const Extent> used = {});
   // Takes over the memory of a record that an earlier daemon has left.
   Allocation Adopt(Catalog::Id record, std::span<const Catalog::Place> places);
 
@@ -86,6 +90,14 @@ class Allocator {
   // that may be only so that the object is not split into short extents.
   std::optional<Allocation> Allocate(size_t bytes, int node, bool use_any_hole = false);
 
+  // Hands out no more of the segment's memory. What is in use there stays valid until it is freed.
+  void Retire(uint32_t number);
+  bool IsInRetiredSegment(const Allocation& allocation) const;
+  // Whether nothing is in use in a retired segment any more. Only then may it be removed.
+  bool IsDrained(uint32_t number) const;
+  void RemoveSegment(uint32_t number);
+
+  // The first leaves out the retired segments. The second does not, and so may exceed it.
   size_t capacity() const;
   size_t used_bytes() const;
 
@@ -95,17 +107,30 @@ class Allocator {
   // Shorter extents slow copies down, so they are used only when holes have grown to a 32nd.
   static constexpr size_t kShortExtent = 64 * kKiB;
 
-  Catalog::Id Record(const Allocation& allocation, std::string_view label);
-  void Free(std::span<const Extent> extents);
-  void FreeLocked(std::span<const Extent> extents) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  struct SegmentState {
+    Extent memory;
+    uint32_t number;
+    int node;
+    std::optional<size_t> bytes_to_drain;  // Set once it is retired.
+  };
+
+  template <typename Segments>
+  static auto& SegmentAt(Segments& segments, const std::byte* address) {
+    return std::prev(segments.upper_bound(address))->second;
+  }
+
+  Catalog::Id Record(const Allocation& allocation, std::string_view label)
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void Free(std::span<const Extent> extents) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Catalog* catalog_ = nullptr;
-  std::span<const Extent> segments_;
 
   mutable absl::Mutex mutex_;  // Taken before the catalog's.
   std::map<int, FreeList> free_by_node_ ABSL_GUARDED_BY(mutex_);
-  absl::btree_map<const std::byte*, FreeList*> list_by_segment_ ABSL_GUARDED_BY(mutex_);
+  absl::btree_map<const std::byte*, SegmentState> segments_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint32_t, const std::byte*> start_by_number_ ABSL_GUARDED_BY(mutex_);
   size_t capacity_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t free_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -30,6 +30,17 @@ std::optional<Extent> FreeList::Take(size_t bytes, size_t least_bytes) {
   return whole.first(bytes);
 }
 
+size_t FreeList::TakeAll(Extent range) {
+  size_t bytes = 0;
+  auto next = by_address_.lower_bound(range.data());
+  while (next != by_address_.end() && next->first < range.data() + range.size()) {
+    bytes += next->second;
+    by_size_.erase({next->second, next->first});
+    next = by_address_.erase(next);
+  }
+  return bytes;
+}
+
 void FreeList::Insert(Extent extent) {
   by_address_.emplace(extent.data(), extent.size());
   by_size_.emplace(extent.size(), extent.data());

@@ -19,6 +19,8 @@ class FreeList {
   // Takes `bytes` from the smallest extent that has them; failing that, all of the largest extent
   // if it has at least `least_bytes`.
   std::optional<Extent> Take(size_t bytes, size_t least_bytes);
+  // Takes all the extents that start in `range`, and returns their bytes.
+  size_t TakeAll(Extent range);
 
  private:
   void Insert(Extent extent);

@@ -116,4 +116,10 @@ absl::Status PinHostMemory(const Gpu& gpu, Extent extent) {
                   "cudaHostRegister"));
 }
 
+absl::Status UnpinHostMemory(const Gpu& gpu, Extent extent) {
+  KVD_CUDA(cudaSetDevice(gpu.ordinal));
+  KVD_CUDA(cudaHostUnregister(extent.data()));
+  return absl::OkStatus();
+}
+
 }  // namespace kvdepot::memory

@@ -39,5 +39,6 @@ absl::StatusOr<GpuPool> OpenGpuPool(const Gpu& gpu, uint64_t bytes);
 
 // Pins host memory for copies by every GPU, for the life of the process.
 absl::Status PinHostMemory(const Gpu& gpu, Extent extent);
+absl::Status UnpinHostMemory(const Gpu& gpu, Extent extent);
 
 }  // namespace kvdepot::memory

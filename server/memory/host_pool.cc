@@ -1,194 +1,241 @@
 #include "server/memory/host_pool.h"
 
 #include <absl/time/clock.h>
-#include <numa.h>
-#include <numaif.h>
 #include <spdlog/spdlog.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 
 #include "common/status.h"
 #include "common/text.h"
-#include "common/thread_pool.h"
 
 namespace kvdepot::memory {
 namespace {
 
-constexpr uint64_t kPageBytes = 4 * kKiB;
-
-uint64_t RoundUp(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
-
-// From the start of one segment to the start of the next.
-uint64_t PitchOf(const HostPool::Options& options) {
-  return RoundUp(options.segment_bytes, kHugePageBytes) + kHugePageBytes;
-}
-
-uint64_t SegmentsOf(const HostPool::Options& options) {
-  return RoundUp(options.bytes, options.segment_bytes) / options.segment_bytes;
-}
-
-// A page lands on the node of the thread that first touches it. Containers often forbid mbind, but
-// they let a thread choose among their CPUs.
-void RunOnNode(int node) {
-  static std::atomic_flag warned;
-  if (node != kAnyNode && numa_run_on_node(node) != 0 && !warned.test_and_set()) {
-    spdlog::warn("{}; some of the host pool will be far from its GPU",
-                 MessageOf(SystemError(fmt::format("cannot run on NUMA node {}", node))));
-  }
-}
-
-int NodeOf(Extent segment) {
-  int node = kAnyNode;
-  (void)get_mempolicy(&node, nullptr, 0, segment.data(), MPOL_F_NODE | MPOL_F_ADDR);
-  return node;
-}
+size_t PagingThreads() { return std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U); }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HostPool>> HostPool::Create(Options options) {
-  options.bytes = options.bytes / kPageBytes * kPageBytes;
-  const size_t length = SegmentsOf(options) * PitchOf(options) + kHugePageBytes;
-  void* const start = mmap(nullptr, length, PROT_READ | PROT_WRITE,
-                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) {
-    return SystemError(fmt::format("cannot reserve a host pool of {} (lower host_pool.size)",
-                                   FormatBytes(options.bytes)));
-  }
-  // Without huge pages the pool is slower to pin, and works all the same.
-  (void)madvise(start, length, MADV_HUGEPAGE);
-  (void)madvise(start, length, MADV_DONTDUMP);
-  std::unique_ptr<HostPool> pool(
-      new HostPool(std::move(options), {static_cast<std::byte*>(start), length}));
+  options.bytes -= options.bytes % kPageBytes;
+  options.segment_bytes -= options.segment_bytes % kPageBytes;
+  std::unique_ptr<HostPool> pool(new HostPool(std::move(options)));
   if (!pool->options_.path.empty()) {
     KVD_RETURN_IF_ERROR(Within("host_pool.path", pool->OpenFolder()));
   }
-  pool->grower_ = std::thread(&HostPool::Grow, pool.get());
+  KVD_ASSIGN_OR_RETURN(Segments fresh,
+                       pool->Reserve(pool->capacity_ - pool->allocator_.capacity()));
+  pool->threads_->Post(
+      [&pool = *pool, fresh = std::move(fresh)]() mutable { pool.Start(std::move(fresh)); });
   return pool;
-}
-
-HostPool::HostPool(Options options, Extent mapping)
-    : options_(std::move(options)), mapping_(mapping) {
-  const Extent aligned =
-      mapping_.subspan(-reinterpret_cast<uintptr_t>(mapping_.data()) % kHugePageBytes);
-  for (uint64_t i = 0; i < SegmentsOf(options_); ++i) {
-    const uint64_t left = options_.bytes - i * options_.segment_bytes;
-    segments_.push_back(
-        aligned.subspan(i * PitchOf(options_), std::min(options_.segment_bytes, left)));
-  }
-  is_kept_.resize(segments_.size());
 }
 
 HostPool::~HostPool() {
   Stop();
-  if (grower_.joinable()) grower_.join();
+  threads_.reset();
   StampSegments();
-  munmap(mapping_.data(), mapping_.size());
 }
 
 absl::Status HostPool::OpenFolder() {
+  KVD_ASSIGN_OR_RETURN(folder_, PoolFolder::Open(options_.path));
   const uint64_t with_catalog = RoundUp(options_.bytes, kHugePageBytes) + kHugePageBytes;
-  KVD_ASSIGN_OR_RETURN(folder_, PoolFolder::Open(options_.path, with_catalog));
-  KVD_ASSIGN_OR_RETURN(Recovered recovered, Recover(*folder_, segments_));
+  KVD_RETURN_IF_ERROR(folder_->CheckRoom(with_catalog));
+  KVD_ASSIGN_OR_RETURN(Recovered recovered,
+                       Recover(*folder_, options_.bytes, options_.segment_bytes));
   if (recovered.left_out > 0) {
     spdlog::warn("{} objects lay beyond the pool's new size, and are dropped", recovered.left_out);
   }
   catalog_ = std::move(recovered.catalog);
   recovered_ = std::move(recovered.records);
-  allocator_.KeepRecordsIn(*catalog_, segments_);
-  const absl::MutexLock lock(&pin_mutex_);
-  for (const auto& [number, used] : recovered.used) {
-    is_kept_[number] = true;
-    ready_.push_back(number);
-    allocator_.AddSegment(segments_[number], NodeOf(segments_[number]), used);
+  allocator_.KeepRecordsIn(*catalog_);
+  const absl::MutexLock lock(&mutex_);
+  for (auto& [number, kept] : recovered.segments) {
+    allocator_.AddSegment(kept.segment.memory(), kept.segment.FindNode(), number, kept.used);
+    segments_.emplace(number, Entry{std::move(kept.segment)});
   }
   return absl::OkStatus();
 }
 
-void HostPool::Grow() {
-  NameThread("pool-grower");
+absl::StatusOr<HostPool::Segments> HostPool::Reserve(uint64_t bytes) {
+  Segments fresh;
+  const absl::MutexLock lock(&mutex_);
+  for (uint32_t number = 0; bytes > 0; ++number) {
+    if (segments_.contains(number)) continue;
+    KVD_ASSIGN_OR_RETURN(Segment segment,
+                         Segment::Reserve(std::min(bytes, options_.segment_bytes)));
+    bytes -= segment.memory().size();
+    fresh.emplace(number, std::move(segment));
+  }
+  return fresh;
+}
+
+void HostPool::Start(Segments fresh) {
   const absl::Time start = absl::Now();
-  const std::vector<int> nodes = options_.nodes();
+  nodes_ = options_.nodes();
   {
-    ThreadPool threads("pool-grower", std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U));
-    for (uint32_t i = 0; i < segments_.size(); ++i) {
-      threads.Post([this, i, node = nodes.empty() ? kAnyNode : nodes[i % nodes.size()]] {
-        if (is_kept_[i]) return FaultIn(segments_[i]);
-        if (const absl::Status status = Prepare(i, node); !status.ok()) {
-          spdlog::error("the host pool stops growing: {}", MessageOf(status));
-          Stop();
-          const absl::MutexLock lock(&error_mutex_);
-          error_.Update(status);
-        }
+    ThreadPool threads("host-pool", PagingThreads());
+    const absl::MutexLock lock(&mutex_);
+    for (const auto& [number, entry] : segments_) {
+      threads.Post([this, &kept = entry.segment] { kept.FaultIn(stopping_); });
+    }
+  }
+  if (!stopping_) StampSegments();
+  const absl::Status status = Add(std::move(fresh));
+  if (status.ok()) {
+    spdlog::info("host pool of {} ready after {:.1f} s", FormatBytes(options_.bytes),
+                 absl::ToDoubleSeconds(absl::Now() - start));
+  } else if (!stopping_) {
+    spdlog::error("the host pool stops growing: {}", MessageOf(status));
+    SetError(growth_error_, status);
+  }
+  started_.Notify();
+}
+
+absl::Status HostPool::Add(Segments fresh) {
+  absl::Mutex mutex;
+  absl::Status failure;
+  const auto update = [&](const absl::Status& status) {
+    const absl::MutexLock lock(&mutex);
+    failure.Update(status);
+    return failure.ok();
+  };
+  {
+    ThreadPool threads("host-pool", PagingThreads());
+    for (auto& entry : fresh) {
+      threads.Post([&] {
+        if (update(absl::OkStatus())) update(Add(entry.first, std::move(entry.second)));
       });
     }
   }
-  if (stopping_) return;
-  StampSegments();
-  spdlog::info("host pool of {} ready after {:.1f} s", FormatBytes(options_.bytes),
-               absl::ToDoubleSeconds(absl::Now() - start));
+  return failure;
 }
 
-// A read maps a page of shared memory for writing too. Stores may be writing to the segment
-// meanwhile, which does no harm, since what is read is not used.
-ABSL_ATTRIBUTE_NO_SANITIZE_THREAD void HostPool::FaultIn(Extent segment) const {
-  for (size_t at = 0; at < segment.size() && !stopping_; at += kPageBytes) {
-    (void)*static_cast<const volatile std::byte*>(&segment[at]);
-  }
-}
-
-absl::Status HostPool::Prepare(uint32_t number, int node) {
-  if (stopping_) return absl::OkStatus();
-  const Extent segment = segments_[number];
+absl::Status HostPool::Add(uint32_t number, Segment segment) {
+  const int node = nodes_.empty() ? kAnyNode : nodes_[number % nodes_.size()];
   RunOnNode(node);
-  if (folder_) KVD_RETURN_IF_ERROR(folder_->ReplaceSegment(number, segment));
-  for (size_t at = 0; at < segment.size() && !stopping_; at += kPageBytes) {
-    *static_cast<volatile std::byte*>(&segment[at]) = std::byte{0};
-  }
-  const absl::MutexLock lock(&pin_mutex_);
-  if (stopping_) return absl::OkStatus();
-  if (pinner_) KVD_RETURN_IF_ERROR(Pin(number));
-  ready_.push_back(number);
-  allocator_.AddSegment(segment, node);
+  if (folder_) KVD_RETURN_IF_ERROR(folder_->ReplaceSegment(number, segment.memory()));
+  segment.Populate(stopping_);
+  Entry entry{std::move(segment)};
+
+  const absl::MutexLock lock(&mutex_);
+  if (stopping_) return absl::UnavailableError("the daemon is shutting down");
+  if (folder_) KVD_RETURN_IF_ERROR(folder_->Stamp(number, catalog_->stamp()));
+  if (pinner_.pin) KVD_RETURN_IF_ERROR(Pin(number, entry));
+  allocator_.AddSegment(entry.segment.memory(), node, number);
+  segments_.emplace(number, std::move(entry));
   return absl::OkStatus();
 }
 
-absl::Status HostPool::PinWith(const Pinner& pinner) {
-  const absl::MutexLock lock(&pin_mutex_);
-  if (!pinner_) pinner_ = pinner;
-  for (const uint32_t number : ready_) {
-    if (pinned_.contains(number)) continue;
-    if (stopping_) return absl::UnavailableError("the host pool has stopped; see the daemon's log");
-    KVD_RETURN_IF_ERROR(Pin(number));
-  }
-  return absl::OkStatus();
+void HostPool::PinWith(Pinner pinner) {
+  threads_->Post([this, pinner = std::move(pinner)] {
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (!pinner_.pin) pinner_ = pinner;
+    }
+    absl::StatusOr<bool> more = true;
+    while (more.value_or(false) && !stopping_) more = PinNext();
+    if (!more.ok()) spdlog::error("copies will be slow: {}", MessageOf(more.status()));
+    SetError(pin_error_, more.status());
+  });
 }
 
-absl::Status HostPool::Pin(uint32_t number) {
-  KVD_RETURN_IF_ERROR(pinner_(segments_[number]));
-  pinned_.insert(number);
-  pinned_bytes_ += segments_[number].size();
+absl::StatusOr<bool> HostPool::PinNext() {
+  const absl::MutexLock lock(&mutex_);
+  for (auto& [number, entry] : segments_) {
+    if (entry.pinned || entry.retired) continue;
+    KVD_RETURN_IF_ERROR(Pin(number, entry));
+    return true;
+  }
+  return false;
+}
+
+absl::Status HostPool::Pin(uint32_t number, Entry& entry) {
+  KVD_RETURN_IF_ERROR(pinner_.pin(entry.segment.memory()));
+  entry.pinned = true;
+  pinned_bytes_ += entry.segment.memory().size();
   // Pinning faults in whatever the kernel had swapped out. StampSegments reports a failure.
   if (folder_) folder_->Stamp(number, catalog_->stamp()).IgnoreError();
   return absl::OkStatus();
 }
 
+absl::Status HostPool::Resize(uint64_t bytes) {
+  started_.WaitForNotification();
+  bytes -= bytes % kPageBytes;
+  // The last segments go whole, and a shorter one makes up the difference.
+  uint64_t staying = allocator_.capacity();
+  uint64_t mapped = 0;
+  std::vector<uint32_t> leaving;
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (auto entry = segments_.rbegin(); entry != segments_.rend(); ++entry) {
+      const uint64_t size = entry->second.segment.memory().size();
+      mapped += size;
+      if (entry->second.retired || staying <= bytes) continue;
+      staying -= size;
+      leaving.push_back(entry->first);
+    }
+  }
+  if (folder_) KVD_RETURN_IF_ERROR(folder_->CheckRoom(mapped + bytes - staying));
+  KVD_ASSIGN_OR_RETURN(Segments fresh, Reserve(bytes - staying));
+
+  capacity_ = bytes;
+  absl::Status status = Add(std::move(fresh));
+  if (status.ok()) {
+    const absl::MutexLock lock(&mutex_);
+    for (const uint32_t number : leaving) {
+      segments_.at(number).retired = true;
+      allocator_.Retire(number);
+    }
+  }
+  capacity_ = allocator_.capacity();
+  SetError(growth_error_, absl::OkStatus());
+  return status;
+}
+
+absl::StatusOr<bool> HostPool::ReleaseRetired() {
+  bool all = true;
+  const absl::MutexLock lock(&mutex_);
+  for (auto next = segments_.begin(); next != segments_.end();) {
+    auto& [number, entry] = *next++;
+    if (!entry.retired) continue;
+    if (!allocator_.IsDrained(number)) {
+      all = false;
+      continue;
+    }
+    if (entry.pinned) {
+      KVD_RETURN_IF_ERROR(pinner_.unpin(entry.segment.memory()));
+      entry.pinned = false;
+      pinned_bytes_ -= entry.segment.memory().size();
+    }
+    if (folder_) KVD_RETURN_IF_ERROR(folder_->RemoveSegment(number));
+    allocator_.RemoveSegment(number);
+    segments_.erase(std::prev(next));
+  }
+  return all;
+}
+
 void HostPool::StampSegments() {
   if (!catalog_) return;
-  const absl::MutexLock lock(&pin_mutex_);
+  const absl::MutexLock lock(&mutex_);
   absl::Status status;
-  for (const uint32_t number : ready_) status.Update(folder_->Stamp(number, catalog_->stamp()));
+  for (const auto& [number, entry] : segments_) {
+    status.Update(folder_->Stamp(number, catalog_->stamp()));
+  }
   if (!status.ok()) spdlog::warn("the pool will not outlast a restart: {}", MessageOf(status));
   catalog_->SetState(Catalog::State::kStamped);
 }
 
+void HostPool::SetError(absl::Status& error, const absl::Status& status) {
+  const absl::MutexLock lock(&error_mutex_);
+  error = status;
+}
+
 HostPool::Report HostPool::GetReport() const {
   const absl::MutexLock lock(&error_mutex_);
-  return {.capacity_bytes = options_.bytes,
+  return {.capacity_bytes = capacity_,
           .ready_bytes = allocator_.capacity(),
           .pinned_bytes = pinned_bytes_,
           .used_bytes = allocator_.used_bytes(),
-          .error = error_};
+          .error = growth_error_.ok() ? pin_error_ : growth_error_};
 }
 
 }  // namespace kvdepot::memory

@@ -31,7 +31,7 @@ std::optional<uint32_t> SegmentNumber(const std::string& name) {
 }
 
 absl::Status MapAt(const UniqueFd& file, Extent memory) {
-  const uint64_t bytes = (memory.size() + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  const uint64_t bytes = RoundUp(memory.size(), kHugePageBytes);
   struct stat status {};
   if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 || fstat(file.get(), &status) != 0) {
     return SystemError("cannot set the size of a segment");
@@ -56,8 +56,7 @@ absl::Status Reserve(const UniqueFd& file, uint64_t offset, uint64_t bytes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<PoolFolder>> PoolFolder::Open(const std::string& path,
-                                                             uint64_t bytes) {
+absl::StatusOr<std::unique_ptr<PoolFolder>> PoolFolder::Open(const std::string& path) {
   if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) {
     return SystemError("cannot make the folder " + Quote(path));
   }
@@ -67,9 +66,7 @@ absl::StatusOr<std::unique_ptr<PoolFolder>> PoolFolder::Open(const std::string& 
     return absl::AlreadyExistsError(fmt::format(
         "another kvdepotd has its pool in {}; stop it, or choose another folder", Quote(path)));
   }
-  std::unique_ptr<PoolFolder> folder(new PoolFolder(path, std::move(descriptor)));
-  KVD_RETURN_IF_ERROR(folder->CheckRoom(bytes));
-  return folder;
+  return std::unique_ptr<PoolFolder>(new PoolFolder(path, std::move(descriptor)));
 }
 
 absl::Status PoolFolder::CheckRoom(uint64_t bytes) const {
@@ -108,10 +105,13 @@ absl::StatusOr<UniqueFd> PoolFolder::OpenFile(const std::string& name) const {
   return absl::DataLossError(name + " is not a file of the daemon's user");
 }
 
+absl::Status PoolFolder::RemoveFile(const std::string& name) const {
+  if (unlinkat(folder_.get(), name.c_str(), 0) == 0 || errno == ENOENT) return absl::OkStatus();
+  return SystemError(fmt::format("cannot remove {} from {}", name, Quote(path_)));
+}
+
 absl::StatusOr<UniqueFd> PoolFolder::ReplaceFile(const std::string& name) const {
-  if (unlinkat(folder_.get(), name.c_str(), 0) != 0 && errno != ENOENT) {
-    return SystemError(fmt::format("cannot remove {} from {}", name, Quote(path_)));
-  }
+  KVD_RETURN_IF_ERROR(RemoveFile(name));
   UniqueFd file(openat(folder_.get(), name.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file.valid()) return SystemError(fmt::format("cannot make {} in {}", name, Quote(path_)));
   return file;
@@ -134,11 +134,14 @@ absl::Status PoolFolder::ReplaceSegment(uint32_t number, Extent memory) const {
   return MapAt(file, memory);
 }
 
-absl::Status PoolFolder::RemoveSegmentsFrom(uint32_t number) const {
+absl::Status PoolFolder::RemoveSegment(uint32_t number) const {
+  return RemoveFile(SegmentName(number));
+}
+
+absl::Status PoolFolder::RemoveSegmentsExcept(absl::FunctionRef<bool(uint32_t)> stays) const {
   for (const auto& entry : std::filesystem::directory_iterator(path_)) {
-    if (SegmentNumber(entry.path().filename()) >= number && unlink(entry.path().c_str()) != 0) {
-      return SystemError("cannot remove " + Quote(entry.path().string()));
-    }
+    const std::optional<uint32_t> number = SegmentNumber(entry.path().filename());
+    if (number && !stays(*number)) KVD_RETURN_IF_ERROR(RemoveSegment(*number));
   }
   return absl::OkStatus();
 }

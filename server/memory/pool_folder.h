@@ -1,17 +1,15 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <memory>
 #include <string>
 
-#include "common/limits.h"
 #include "common/unique_fd.h"
-#include "server/memory/free_list.h"
+#include "server/memory/segment.h"
 
 namespace kvdepot::memory {
-
-inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
 
 // The files of a host pool that outlives the daemon, in a folder on tmpfs or hugetlbfs. The latter
 // has no write(), so files are only ever mapped, in whole huge pages. Thread-safe.
@@ -19,9 +17,10 @@ inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
 // What it finds wrong with a file that an earlier daemon left is a DataLossError.
 class PoolFolder {
  public:
-  // Makes the folder if need be, and locks it until the process ends. Fails unless the file system
-  // has room for `bytes`, counting the files that are ours.
-  static absl::StatusOr<std::unique_ptr<PoolFolder>> Open(const std::string& path, uint64_t bytes);
+  // Makes the folder if need be, and locks it until the process ends.
+  static absl::StatusOr<std::unique_ptr<PoolFolder>> Open(const std::string& path);
+  // Fails unless the file system is of a right kind and has room for `bytes`, counting our files.
+  absl::Status CheckRoom(uint64_t bytes) const;
 
   // The file is invalid if there is none.
   absl::StatusOr<UniqueFd> OpenCatalog() const;
@@ -31,7 +30,8 @@ class PoolFolder {
   // unmap. The first keeps the contents, and the second makes a file of new pages.
   absl::Status MapSegment(uint32_t number, Extent memory) const;
   absl::Status ReplaceSegment(uint32_t number, Extent memory) const;
-  absl::Status RemoveSegmentsFrom(uint32_t number) const;
+  absl::Status RemoveSegment(uint32_t number) const;
+  absl::Status RemoveSegmentsExcept(absl::FunctionRef<bool(uint32_t)> stays) const;
 
   // Moves the contents of a mapped huge page into new physical memory. A DMA that a dead daemon
   // had started goes on into the old memory, which is no part of the file any more.
@@ -47,7 +47,7 @@ class PoolFolder {
   PoolFolder(std::string path, UniqueFd folder)
       : path_(std::move(path)), folder_(std::move(folder)) {}
 
-  absl::Status CheckRoom(uint64_t bytes) const;
+  absl::Status RemoveFile(const std::string& name) const;
   absl::StatusOr<UniqueFd> OpenFile(const std::string& name) const;
   absl::StatusOr<UniqueFd> ReplaceFile(const std::string& name) const;
 

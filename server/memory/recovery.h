@@ -10,15 +10,19 @@
 namespace kvdepot::memory {
 
 struct Recovered {
+  struct Kept {
+    Segment segment;           // Its file is mapped.
+    std::vector<Extent> used;  // The parts that the records hold, in order.
+  };
+
   std::unique_ptr<Catalog> catalog;
-  std::vector<Catalog::Id> records;  // All that the catalog still has. Each has a label.
-  // For each segment that has been kept and mapped, the parts that those records hold, in order.
-  std::map<uint32_t, std::vector<Extent>> used;
-  size_t left_out = 0;  // Objects that lay beyond the pool's present size.
+  std::vector<Catalog::Id> records;   // All that the catalog still has. Each has a label.
+  std::map<uint32_t, Kept> segments;  // Those that hold objects. The others' files are removed.
+  size_t left_out = 0;                // Objects that lay beyond the pool's present size.
 };
 
-// `segments` is where each segment of the pool belongs. A pool that is damaged or too new is
-// replaced by an empty one, with a line in the log.
-absl::StatusOr<Recovered> Recover(const PoolFolder& folder, std::span<const Extent> segments);
+// Keeps segments of up to `segment_bytes` each, and up to `bytes` in all. A pool that is damaged or
+// too new is replaced by an empty one, with a line in the log.
+absl::StatusOr<Recovered> Recover(const PoolFolder& folder, uint64_t bytes, uint64_t segment_bytes);
 
 }  // namespace kvdepot::memory

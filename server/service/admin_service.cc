@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/rpc.h"
+#include "server/config/keys.h"
 #include "server/service/admin_streams.h"
 #include "server/service/logging.h"
 #include "server/service/reports.h"
@@ -93,12 +94,12 @@ grpc::Status AdminService::ListNamespaces(Context* context,
 
 grpc::Status AdminService::GetSettings(Context* context, const v1::GetSettingsRequest* /*request*/,
                                        v1::GetSettingsResponse* response) {
-  return Read(*context, [&] { *response = ReportSettings(*daemon_.settings()); });
+  return Read(*context, [&] { *response = ReportSettings(daemon_.SettingsAfterResize()); });
 }
 
 grpc::Status AdminService::Diagnose(Context* context, const v1::DiagnoseRequest* /*request*/,
                                     v1::DiagnoseResponse* response) {
-  return Read(*context, [&] { *response = ReportDiagnosis(*daemon_.settings()); });
+  return Read(*context, [&] { *response = ReportDiagnosis(daemon_.SettingsAfterResize()); });
 }
 
 grpc::Status AdminService::WatchEvents(Context* context, const v1::WatchEventsRequest* request,
@@ -177,6 +178,16 @@ grpc::Status AdminService::SetQuota(Context* context, const v1::SetQuotaRequest*
     *response->mutable_tenant() = ReportTenant(name, depot_.cache().GetReport().tenants[name]);
     return absl::OkStatus();
   });
+}
+
+grpc::Status AdminService::Resize(Context* context, const v1::ResizeRequest* request,
+                                  ProgressStream* stream) {
+  return Change(
+      *context, "resize the host pool to " + Quote(request->size()), [&]() -> absl::Status {
+        KVD_ASSIGN_OR_RETURN(const uint64_t bytes, config::ReadPoolSize({{request->size()}}));
+        ProgressWriter progress(*context, *stream);
+        return depot_.Resize(bytes, std::ref(progress));
+      });
 }
 
 grpc::Status AdminService::DetachWorker(Context* context, const v1::DetachWorkerRequest* request,

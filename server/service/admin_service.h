@@ -43,6 +43,8 @@ class AdminService final : public v1::Admin::Service {
                       v1::ResumeResponse* response) override;
   grpc::Status SetQuota(Context* context, const v1::SetQuotaRequest* request,
                         v1::SetQuotaResponse* response) override;
+  grpc::Status Resize(Context* context, const v1::ResizeRequest* request,
+                      ProgressStream* stream) override;
   grpc::Status DetachWorker(Context* context, const v1::DetachWorkerRequest* request,
                             v1::DetachWorkerResponse* response) override;
   grpc::Status SetLogLevel(Context* context, const v1::SetLogLevelRequest* request,

@@ -64,7 +64,7 @@ absl::StatusOr<v1::AttachResponse> AttachCall::Attach(const Service& service) {
     return tenant.status();
   }
   attachment_ = attachment;
-  return ToMessage(*attachment, settings->depot, daemon.boot_id);
+  return ToMessage(*attachment, daemon.SettingsAfterResize().depot, daemon.boot_id);
 }
 
 void AttachCall::OnDone() {

@@ -27,6 +27,15 @@ class Daemon {
     const absl::MutexLock lock(&mutex_);
     return settings_;
   }
+  // The same, with the size that the host pool has now.
+  config::Settings SettingsAfterResize() const {
+    config::Settings now = *settings();
+    if (now.depot.host_pool_bytes / memory::kPageBytes != depot.pool_bytes() / memory::kPageBytes) {
+      now.depot.host_pool_bytes = depot.pool_bytes();
+      now.origins["host_pool.size"] = "kvdepot resize";
+    }
+    return now;
+  }
   void SetSettings(const config::Settings& settings) {
     const absl::MutexLock lock(&mutex_);
     settings_ = std::make_shared<config::Settings>(settings);

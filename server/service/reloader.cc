@@ -55,7 +55,11 @@ absl::StatusOr<v1::ReloadResponse> Reloader::ReadAndApply(Door door) {
     response.add_applied(Printable(key));
     reopens_tcp |= key.starts_with("tcp.") || key == "access.admin_token";
   }
-  for (const std::string& key : config::Differences(after, fresh)) response.add_need_restart(key);
+  const bool has_size =
+      fresh.depot.host_pool_bytes == daemon_.SettingsAfterResize().depot.host_pool_bytes;
+  for (const std::string& key : config::Differences(after, fresh)) {
+    if (key != "host_pool.size" || !has_size) response.add_need_restart(key);
+  }
   if (reopens_tcp && door == Door::kTcp) {
     return absl::FailedPreconditionError(
         "a new token or certificate would end this connection; reload on the admin socket, or "

@@ -99,8 +99,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const O
     KVD_ASSIGN_OR_RETURN(parts.copiers.write_backs, make_copier(Direction::kGather, {}));
   }
   KVD_ASSIGN_OR_RETURN(cuda::Stream reads, cuda::MakeStream());
-  KVD_RETURN_IF_ERROR(
-      host_pool.PinWith([gpu](memory::Extent extent) { return PinHostMemory(gpu, extent); }));
+  host_pool.PinWith(
+      {std::bind_front(memory::PinHostMemory, gpu), std::bind_front(memory::UnpinHostMemory, gpu)});
   return std::make_unique<GpuDevice>(std::move(parts), gpu.ordinal, std::move(reads));
 }
 

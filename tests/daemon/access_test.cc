@@ -203,6 +203,7 @@ TEST_P(FaultsAccess, WithAnAdminTokenEveryChangeNeedsIt) {
                                                   {"drain"},
                                                   {"resume"},
                                                   {"reload"},
+                                                  {"resize", "8MiB"},
                                                   {"quota", "a", "1G"},
                                                   {"log-level", "info"},
                                                   {"detach", "1"}}) {

@@ -1,6 +1,7 @@
 // Starting and stopping the daemon, and its standard services.
 
 #include <grpcpp/generic/generic_stub.h>
+#include <sys/mman.h>
 
 #include <csignal>
 
@@ -8,6 +9,7 @@
 #include "common/limits.h"
 #include "tests/support/daemon_test.h"
 #include "tests/support/programs.h"
+#include "tests/support/raw_client.h"
 
 namespace kvdepot::test {
 namespace {
@@ -109,6 +111,20 @@ TEST_P(FaultsLifecycle, ADaemonWhoseSocketsAreDeletedExitsAndLeavesTheNextOnesAl
   }
 }
 
+TEST_P(FaultsLifecycle, AnOlderClientThatOffersAMailboxIsServed) {
+  StartDaemon();
+  Worker worker(backend(), kSmallModel, 8);
+  const std::vector<Key> keys = PromptKeys(1, 8);
+  Must(worker.Fill(keys, Range(0, 8)));
+  const UniqueFd mailbox(memfd_create("mailbox", MFD_ALLOW_SEALING));
+  RawClient older(socket(), worker.kv().Options());
+  Must(older.Attach([&](v1::AttachRequest& request, client::DescriptorChannel& channel) {
+    request.mutable_mailbox()->set_descriptor_index(Must(channel.AddCopy(mailbox.get())));
+  }));
+  Must(older.Store(older.TransferOf(keys, Range(0, 8))));
+  EXPECT_EQ(NewWorker().Restore(keys), 8);
+}
+
 // Failure case 14. TiersHostPool checks the size of the pinned pieces.
 TEST_P(FaultsLifecycle, AVeryLargePoolServesAndStopsWhileItGrows) {
   const uint64_t memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
@@ -122,7 +138,9 @@ TEST_P(FaultsLifecycle, AVeryLargePoolServesAndStopsWhileItGrows) {
   Worker worker = NewWorker();
   worker.Store(PromptKeys(1, 8));
   EXPECT_EQ(worker.Restore(PromptKeys(1, 8)), 8);
-  EXPECT_EQ(Status().host_pool().page_locked_bytes() > 0, backend() == Backend::kCuda);
+  EXPECT_TRUE(Eventually([&] {
+    return (Status().host_pool().page_locked_bytes() > 0) == (backend() == Backend::kCuda);
+  }));
   daemon().process().Signal(SIGTERM);
   EXPECT_EQ(daemon().process().Wait(absl::Seconds(30)), 0);
 }

@@ -391,6 +391,28 @@ TEST_P(TiersDaemon, AStalledClusterIsLeftOutAndMemoryStaysFlat) {
 }
 
 // Failure case 29. Only a miss asks the cluster, and so finds that it has stalled.
+// Failure case 61. TiersDeadlinePool checks the queue by itself.
+TEST_P(TiersDaemon, ALookupBehindSlowOnesGetsWhatIsInMemoryAndLeavesNoLease) {
+  StartDaemon("16MiB", OnCluster() + "cluster.timeout: 5s\nfetch_timeout: 1m");
+  Worker hasty = NewWorker(kSmallModel, 64, [](ClientOptions& options) {
+    options.lookup_timeout = std::chrono::seconds(2);
+  });
+  Worker patient = NewWorker(kSmallModel, 64, [](ClientOptions& options) {
+    options.lookup_timeout = std::chrono::minutes(1);
+  });
+  hasty.Store(PromptKeys(0, 19));
+  Flush();
+  server_->process().Signal(SIGSTOP);
+  std::vector<std::future<Hit>> slow;
+  for (int prompt = 1; prompt <= 32; ++prompt) {
+    slow.push_back(patient.client().Lookup(PromptKeys(prompt, 20)));
+  }
+  EXPECT_EQ(hasty.Restore(PromptKeys(0, 20)), 19);
+  server_->process().Signal(SIGCONT);
+  for (std::future<Hit>& lookup : slow) EXPECT_OK(lookup.get().status);
+  EXPECT_EQ(Holdings().leases(), 0);
+}
+
 TEST_P(TiersDaemon, AHostHitNeverWaitsForAStalledCluster) {
   StartDaemon("16MiB", OnCluster() + "cluster.timeout: 5s\nfetch_timeout: 1m");
   Worker worker = NewWorker();

@@ -65,6 +65,15 @@ TEST_P(FaultsSurvivingPool, AnAttachedWorkerHitsAgainAfterEachStopAndKill) {
                                    "kvdepot.segment.2", "kvdepot.segment.3"));
 }
 
+// A daemon that wrote format 1 was killed with these files in its folder.
+TEST_P(FaultsSurvivingPool, APoolOfFormat1IsTakenOver) {
+  const std::string sample = harness::ProgramPath("../share/kvdepot/fixtures/pool-v1.tar.gz");
+  ASSERT_EQ(RunScript(R"(mkdir -p "$2" && tar -xzof "$1" -C "$2")", {sample, pool_.path()}).code,
+            0);
+  Start();
+  EXPECT_EQ(NewWorker(kTinyModel).Restore(PromptKeys(1, 20)), 20);
+}
+
 TEST_P(FaultsSurvivingPool, KillsAmidStoresAndEvictionsLeaveOnlyWholeObjects) {
   constexpr ModelShape kShape{.layers = 16, .heads = 2, .compressible = true};  // 256 KiB a block.
   std::mt19937 random(1);

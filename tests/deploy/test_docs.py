@@ -86,6 +86,7 @@ def test_every_test_that_a_page_names_exists():
 def test_every_failure_case_names_a_test():
     table = (ROOT / "docs/failure-cases.md").read_text().split("\n## ")[0]
     rows = re.findall(r"^\| (\d+) \|.*\|(.*)\|$", table, re.MULTILINE)
-    assert [int(number) for number, _ in rows] == list(range(1, max(len(rows), 55) + 1))
+    numbers = [int(number) for number, _ in rows]
+    assert numbers == sorted({*range(1, 56), *numbers})
     for number, tests in rows:
         assert len(TEST_NAME.findall(tests)) == tests.count("`") / 2 > 0, number

@@ -4,6 +4,7 @@
 #include <random>
 #include <set>
 
+#include "server/cache/leased_chunks.h"
 #include "server/cache/writer.h"
 #include "tests/support/checks.h"
 
@@ -240,6 +241,76 @@ TEST(TiersEviction, AKeyThatNamesItselfAsItsParentCanStillGo) {
   const Spaces spaces = {SpaceOf(1)};
   pool.Store(spaces, std::vector<Key>(3, Key{9}), 1);
   EXPECT_EQ(pool.Store(spaces, Prompt(1, 4)).stored, 4);
+}
+
+TEST(LayoutLease, GivesALoadExactlyTheObjectsOfItsKeys) {
+  const Spaces spaces = {SpaceOf(1), SpaceOf(2, 3)};
+  const std::vector<Key> keys = Prompt(1, 10);
+  Pool pool(40);
+  pool.Store(spaces, std::span(keys).first(8));
+  const cache::Cache::Hit hit = pool.Lookup({spaces}, keys);
+  for (size_t first = 0; first < keys.size(); ++first) {
+    for (const Space& space : spaces) {
+      const cache::LeasedChunks leased(hit.ranks[0], space, std::span(keys).subspan(first));
+      for (size_t chunk = first; chunk < keys.size(); ++chunk) {
+        const cache::Object* const object = leased.Find(chunk - first);
+        ASSERT_EQ(object != nullptr, chunk < 8 && chunk >= (space.reach ? 5 : 0));
+        if (object == nullptr) continue;
+        EXPECT_EQ(object->key(), keys[chunk]);
+        EXPECT_EQ(object->shelf().space.id, space.id);
+      }
+    }
+  }
+  const std::vector<Key> branch = Prompt(1, 10, 4, 1);
+  EXPECT_EQ(cache::LeasedChunks(hit.ranks[0], spaces[0], branch).Find(4), nullptr);
+}
+
+// A full pool on two NUMA nodes, with a GPU on each.
+class TiersNuma : public testing::Test {
+ protected:
+  static constexpr size_t kObjectsOnNode = 400;
+
+  TiersNuma() {
+    for (const int node : {0, 1}) allocator_.AddSegment(memory_.at(node), node, node);
+  }
+
+  // Returns how many of the new prompt's 10 objects are on the node.
+  size_t StoreFrom(int node) {
+    const Spaces spaces = {SpaceOf(node)};
+    std::vector<Key> keys(10);
+    for (Key& key : keys) std::memcpy(key.data(), &++last_key_, sizeof last_key_);
+    cache::Writer writer(cache_, spaces, {.keys = keys}, node);
+    std::vector<cache::Writer::Reservation> batch = writer.Reserve(kMiB, Pool::All);
+    const size_t near = std::ranges::count_if(batch, [&](const cache::Writer::Reservation& room) {
+      return room.bytes.contiguous_start() - memory_.at(node).data() < std::ssize(memory_[0]) &&
+             room.bytes.contiguous_start() >= memory_.at(node).data();
+    });
+    writer.Publish(std::move(batch));
+    return near;
+  }
+
+  uint64_t last_key_ = 0;
+  std::array<std::vector<std::byte>, 2> memory_ = {
+      std::vector<std::byte>(kObjectsOnNode * kObjectBytes),
+      std::vector<std::byte>(kObjectsOnNode* kObjectBytes)};
+  memory::Allocator allocator_;
+  cache::Cache cache_{allocator_};
+};
+
+TEST_F(TiersNuma, EachGpuStoresToItsOwnNodeWhenThePoolIsFull) {
+  std::mt19937 random(1);
+  size_t near = 0;
+  for (int prompt = 0; prompt < 1000; ++prompt) near += StoreFrom(static_cast<int>(random() % 2));
+  EXPECT_GT(near, 9000);  // Chance would give 5,000.
+}
+
+TEST_F(TiersNuma, AnIdleNodesMemoryServesTheOthers) {
+  for (int prompt = 0; prompt < 40; ++prompt) StoreFrom(1);
+  for (int prompt = 0; prompt < 120; ++prompt) StoreFrom(0);
+  EXPECT_EQ(cache_.UsageByNamespace()[{}].objects, 2 * kObjectsOnNode);
+  std::vector<Key> keys(1);
+  keys[0][0] = 1;
+  EXPECT_FALSE(cache_.Contents(SpaceOf(1), keys)[0]);
 }
 
 }  // namespace

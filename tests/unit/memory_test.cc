@@ -75,12 +75,14 @@ TEST(TiersHostPool, PinsInSegmentsThatNoExtentCrosses) {
   const auto pool = Must(memory::HostPool::Create(
       {.bytes = 9 * kMiB, .segment_bytes = 2 * kMiB, .nodes = [] { return std::vector{0}; }}));
   std::vector<Extent> pinned;
-  ASSERT_OK(pool->PinWith([&](Extent segment) {
+  pool->PinWith({[&](Extent segment) {
     pinned.push_back(segment);
     return absl::OkStatus();
+  }});
+  ASSERT_TRUE(Eventually([&] {
+    const memory::HostPool::Report report = pool->GetReport();
+    return report.pinned_bytes == 9 * kMiB && report.ready_bytes == 9 * kMiB;
   }));
-  ASSERT_TRUE(Eventually([&] { return pool->GetReport().ready_bytes == 9 * kMiB; }));
-  EXPECT_EQ(pool->GetReport().pinned_bytes, 9 * kMiB);
   EXPECT_EQ(pinned.size(), 5);
 
   const std::optional<Allocation> all = pool->allocator().Allocate(9 * kMiB, 0);
@@ -92,15 +94,51 @@ TEST(TiersHostPool, PinsInSegmentsThatNoExtentCrosses) {
   }
 }
 
-TEST(TiersHostPool, AFailureToPinReachesWhoeverAsks) {
-  const auto pool = Must(memory::HostPool::Create({.bytes = 4 * kMiB, .segment_bytes = 2 * kMiB}));
-  ASSERT_TRUE(Eventually([&] { return pool->GetReport().ready_bytes == 4 * kMiB; }));
-  bool fails = true;
-  const auto pinner = [&](Extent) { return fails ? absl::InternalError("no") : absl::OkStatus(); };
-  EXPECT_FALSE(pool->PinWith(pinner).ok());
+std::unique_ptr<memory::HostPool> ReadyPool(uint64_t bytes) {
+  auto pool = Must(memory::HostPool::Create({.bytes = bytes, .segment_bytes = 2 * kMiB}));
+  EXPECT_TRUE(Eventually([&] { return pool->GetReport().ready_bytes == bytes; }));
+  return pool;
+}
+
+TEST(TiersHostPool, PinningHoldsUpNobodyAndItsFailureIsReported) {
+  absl::Notification may_pin;
+  std::atomic<bool> fails = true;
+  const memory::HostPool::Pinner pinner{[&](Extent /*segment*/) {
+    may_pin.WaitForNotification();
+    return fails ? absl::InternalError("no") : absl::OkStatus();
+  }};
+  const auto pool = ReadyPool(4 * kMiB);
+  pool->PinWith(pinner);
+  EXPECT_TRUE(pool->allocator().Allocate(4 * kMiB, 0));
+  may_pin.Notify();
+  ASSERT_TRUE(Eventually([&] { return !pool->GetReport().error.ok(); }));
+
   fails = false;
-  EXPECT_OK(pool->PinWith(pinner));
+  pool->PinWith(pinner);
+  ASSERT_TRUE(Eventually([&] { return pool->GetReport().error.ok(); }));
   EXPECT_EQ(pool->GetReport().pinned_bytes, 4 * kMiB);
+}
+
+TEST(TiersHostPool, ARetiredSegmentIsUnpinnedOnlyOnceItIsEmpty) {
+  std::vector<Extent> unpinned;
+  const auto pool = ReadyPool(6 * kMiB);
+  pool->PinWith({[](Extent /*segment*/) { return absl::OkStatus(); },
+                 [&](Extent segment) {
+                   unpinned.push_back(segment);
+                   return absl::OkStatus();
+                 }});
+  ASSERT_TRUE(Eventually([&] { return pool->GetReport().pinned_bytes == 6 * kMiB; }));
+  std::optional<Allocation> all = pool->allocator().Allocate(6 * kMiB, 0);
+
+  ASSERT_OK(pool->Resize(3 * kMiB));
+  EXPECT_FALSE(Must(pool->ReleaseRetired()));
+  EXPECT_TRUE(unpinned.empty());
+  all.reset();
+  EXPECT_FALSE(pool->allocator().Allocate(3 * kMiB + 1, 0));
+  EXPECT_TRUE(Must(pool->ReleaseRetired()));
+  EXPECT_EQ(unpinned.size(), 2);
+  EXPECT_EQ(pool->GetReport().pinned_bytes, 3 * kMiB);
+  EXPECT_TRUE(pool->allocator().Allocate(3 * kMiB, 0));
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ TEST(TiersObjectTable, ACursorGivesEachLastingObjectOnceInSmallStepsWhileTheTabl
       const Numbered* const found = table.Find(KeyNumbered(number));
       ASSERT_EQ(found != nullptr, passing.erase(number) == 1);
       if (found != nullptr) {
-        table.Erase(*found);
+        table.Extract(*found);
       } else {
         insert(number);
         passing.insert(number);

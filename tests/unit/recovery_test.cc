@@ -109,8 +109,8 @@ TEST_F(FaultsRecovery, KeptSegmentsArePinnedToo) {
   Reopen();
   ASSERT_TRUE(Allocate("kept", 256, 'k')->Label("kept"));
   Reopen();
-  ASSERT_OK(pool_->PinWith([](Extent /*segment*/) { return absl::OkStatus(); }));
-  EXPECT_EQ(pool_->GetReport().pinned_bytes, 4 * kMiB);
+  pool_->PinWith({[](Extent /*segment*/) { return absl::OkStatus(); }});
+  EXPECT_TRUE(Eventually([&] { return pool_->GetReport().pinned_bytes == 4 * kMiB; }));
 }
 
 }  // namespace

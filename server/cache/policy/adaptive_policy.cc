@@ -106,19 +106,22 @@ void AdaptivePolicy::Advance(uint64_t now) {
   model_.AdvanceTo(static_cast<uint32_t>(now / kTicksPerEpoch));
 }
 
-Kind AdaptivePolicy::Choose(std::span<const Candidate> candidates) const {
-  const Candidate oldest = std::ranges::min(candidates, {}, &Candidate::last_use);
-  if (AgeOf(oldest) < kJudgedEpochs) return oldest.kind;
+size_t AdaptivePolicy::Choose(std::span<const Candidate> candidates) const {
+  const auto oldest = std::ranges::max_element(candidates, {}, [this](const Candidate& candidate) {
+    return std::pair(AgeOf(candidate), ~candidate.last_use);
+  });
+  if (AgeOf(*oldest) < kJudgedEpochs) return oldest - candidates.begin();
 
-  std::tuple<double, uint64_t, Kind> least(INFINITY, 0, 0);
+  std::tuple<double, double, uint64_t, size_t> least(INFINITY, 0, 0, 0);
   for (const Candidate& candidate : candidates) {
     double worth = model_.Worth(candidate.kind, AgeOf(candidate));
     if (TurnOf(candidate.kind) == 0 && IsScanning()) worth = 0;
     // Even while it may yet be a batch: a batch is read once, and a hot set again and again.
     if (TurnOf(candidate.kind) >= 2 && MayBeScanning()) worth = std::numeric_limits<double>::max();
-    least = std::min(least, {worth, candidate.last_use, candidate.kind});
+    least = std::min(
+        least, {worth, -AgeOf(candidate), candidate.last_use, &candidate - candidates.data()});
   }
-  return std::get<Kind>(least);
+  return std::get<3>(least);
 }
 
 bool AdaptivePolicy::IsRepeat(Id last) {
@@ -144,7 +147,7 @@ bool AdaptivePolicy::IsScanning() const {
 }
 
 double AdaptivePolicy::AgeOf(const Candidate& candidate) const {
-  return static_cast<double>(now_ - std::min(now_, candidate.last_use)) / kTicksPerEpoch;
+  return candidate.AgeAt(now_) / kTicksPerEpoch;
 }
 
 void AdaptivePolicy::MarkUpTo(size_t end, std::span<const Id> ids, size_t turn, Kind kind,

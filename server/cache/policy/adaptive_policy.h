@@ -16,7 +16,7 @@ class AdaptivePolicy final : public Policy {
   std::vector<Kind> OnLookup(uint64_t scope, std::span<const Key> keys, size_t hit) override;
   std::vector<Kind> OnStore(uint64_t scope, const Key* parent, std::span<const Key> keys) override;
   void Advance(uint64_t now) override;
-  Kind Choose(std::span<const Candidate> candidates) const override;
+  size_t Choose(std::span<const Candidate> candidates) const override;
 
  private:
   using Id = uint64_t;  // Of a chunk in a scope. A collision could only misjudge an object.

@@ -16,8 +16,14 @@ class LruPolicy final : public Policy {
                             std::span<const Key> keys) override {
     return std::vector<Kind>(keys.size());
   }
-  void Advance(uint64_t /*now*/) override {}
-  Kind Choose(std::span<const Candidate> /*candidates*/) const override { return 0; }
+  void Advance(uint64_t now) override { now_ = now; }
+  size_t Choose(std::span<const Candidate> candidates) const override {
+    const auto age = [this](const Candidate& candidate) { return candidate.AgeAt(now_); };
+    return std::ranges::max_element(candidates, {}, age) - candidates.begin();
+  }
+
+ private:
+  uint64_t now_ = 0;
 };
 
 }  // namespace

@@ -22,8 +22,15 @@ class Policy {
  public:
   enum class Name { kAdaptive, kLru };
   struct Candidate {
+    // An object on the NUMA node where room is wanted counts as older by a third. So a GPU mostly
+    // stores to its own node, and yet an idle node's memory is not lost to the others.
+    double AgeAt(uint64_t now) const {
+      return static_cast<double>(now - std::min(now, last_use)) * (near ? 4.0 / 3 : 1);
+    }
+
     uint64_t last_use;
     Kind kind;
+    bool near;
   };
 
   static std::unique_ptr<Policy> Create(Name name);
@@ -38,8 +45,8 @@ class Policy {
   // `now` never goes back.
   virtual void Advance(uint64_t now) = 0;
 
-  // Requires at least one candidate.
-  virtual Kind Choose(std::span<const Candidate> candidates) const = 0;
+  // Returns the index of the one to evict. Requires at least one.
+  virtual size_t Choose(std::span<const Candidate> candidates) const = 0;
 };
 
 // As settings and flags spell them, in the order of Policy::Name. The first is the default.
