@@ -11,11 +11,13 @@ kvdepot_library(memory
         spdlog::spdlog ${CMAKE_DL_LIBS})
 
 kvdepot_library(cache
-  SOURCES cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/gpu_cache.cc
+  SOURCES cache/admission.cc
+  cache/cache.cc cache/event_feed.cc cache/eviction_order.cc cache/gpu_cache.cc
           cache/index.cc cache/labels.cc cache/lease_table.cc cache/leased_chunks.cc
           cache/object.cc cache/prefix_match.cc cache/restorer.cc cache/sweep.cc
           cache/writer.cc
-          cache/policy/adaptive_policy.cc cache/policy/policy.cc cache/policy/reuse_model.cc
+          cache/policy/adaptive_policy.cc cache/policy/history.cc
+  cache/policy/policy.cc cache/policy/reuse_model.cc
   LINKS kvdepot_memory absl::flat_hash_map absl::flat_hash_set nlohmann_json::nlohmann_json)
 
 kvdepot_library(transfer

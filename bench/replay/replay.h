@@ -7,8 +7,9 @@ namespace kvdepot::bench {
 
 std::vector<Key> KeysOf(const Prompt& prompt);
 
-// Looks up and then stores each prompt, in the daemon's own cache, which starts empty. Returns the
-// share of all blocks that were in their prompt's leading cached run.
+// Looks up each prompt at its time, and stores what missed in steps, as chunked prefill does. The
+// cache is the daemon's own, and starts empty. Returns the share of all blocks that were in their
+// prompt's leading cached run.
 double HitRate(const Trace& trace, uint64_t capacity_blocks, cache::Policy::Name policy);
 
 }  // namespace kvdepot::bench

@@ -16,11 +16,6 @@ namespace {
 
 using nlohmann::json;
 
-struct Request {
-  double timestamp = 0;
-  Prompt prompt;
-};
-
 // Does not print an array or an object, which may be nested without limit.
 std::string Describe(const json& value) {
   if (value.is_structured()) return fmt::format("an {}", value.type_name());
@@ -60,7 +55,7 @@ absl::StatusOr<Request> ParseRequest(const std::string& line, uint32_t block_tok
     }
     if (prompt.size() < blocks) prompt.push_back(id.get<uint64_t>());
   }
-  return Request{time->get<double>(), std::move(prompt)};
+  return Request{time->get<double>() / 1000, std::move(prompt)};
 }
 
 }  // namespace
@@ -76,26 +71,27 @@ absl::StatusOr<Trace> ReadTrace(std::istream& input, uint32_t block_tokens) {
       if (line.empty()) continue;
       absl::StatusOr<Request> request = ParseRequest(std::string(line), block_tokens);
       if (!request.ok()) return Within(fmt::format("line {}", number), request.status());
-      by_time.emplace(request->timestamp, std::move(request->prompt));
+      by_time.emplace(request->seconds, std::move(request->prompt));
     }
   }
   if (input.bad()) return SystemError("cannot read it");
 
   Trace trace;
-  for (auto& [time, prompt] : by_time) trace.push_back(std::move(prompt));
+  for (auto& [time, prompt] : by_time)
+    trace.push_back({time - by_time.begin()->first, std::move(prompt)});
   if (CountBlocks(trace) > 0) return trace;
   return InvalidArgument("it has no request with a whole block of {} tokens", block_tokens);
 }
 
 uint64_t CountBlocks(const Trace& trace) {
   uint64_t blocks = 0;
-  for (const Prompt& prompt : trace) blocks += prompt.size();
+  for (const auto& [seconds, prompt] : trace) blocks += prompt.size();
   return blocks;
 }
 
 uint64_t CountDistinctBlocks(const Trace& trace) {
   absl::flat_hash_set<uint64_t> ids;
-  for (const Prompt& prompt : trace) ids.insert(prompt.begin(), prompt.end());
+  for (const auto& [seconds, prompt] : trace) ids.insert(prompt.begin(), prompt.end());
   return ids.size();
 }
 

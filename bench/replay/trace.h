@@ -11,11 +11,16 @@ namespace kvdepot::bench {
 // The ids of a prompt's whole blocks. Equal ids mean an equal prefix.
 using Prompt = std::vector<uint64_t>;
 
-// In the order of arrival.
-using Trace = std::vector<Prompt>;
+struct Request {
+  double seconds = 0;  // Since the first request.
+  Prompt prompt;
+};
 
-// Reads one JSON object a line, with `timestamp`, `input_length` and `hash_ids`: the form in which
-// Mooncake's traces are published. An error names the line.
+// In the order of arrival.
+using Trace = std::vector<Request>;
+
+// Reads one JSON object a line, with `timestamp` in ms, `input_length` and `hash_ids`: the form in
+// which Mooncake's traces are published. An error names the line.
 absl::StatusOr<Trace> ReadTrace(std::istream& input, uint32_t block_tokens);
 
 uint64_t CountBlocks(const Trace& trace);

@@ -79,9 +79,10 @@ absl::Status ShowStatus(const Admin& admin, bool json) {
   PrintRow("workers",
            fmt::format("{} attached in {}, {} mapped", now.workers(),
                        Counted(now.instances(), "instance"), FormatBytes(now.mapped_bytes())));
-  PrintRow("objects", fmt::format("{} cached, {} in use, {} evicted, {} shed",
+  PrintRow("objects", fmt::format("{} cached, {} in use, {} evicted, {} shed, {} declined",
                                   Number(now.objects()), Number(now.in_use_objects()),
-                                  Number(total.evicted_objects()), Number(total.shed_objects())));
+                                  Number(total.evicted_objects()), Number(total.shed_objects()),
+                                  Number(total.declined_objects())));
   PrintRow("lookups", fmt::format("{} of {} tokens hit ({}), {} held", Number(total.hit_tokens()),
                                   Number(total.lookup_tokens()),
                                   Percent(total.hit_tokens(), total.lookup_tokens()),

@@ -32,7 +32,8 @@ Cache::~Cache() {
   if (memory::Catalog* const catalog = allocator_.catalog()) catalog->Freeze();
 }
 
-Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys) {
+Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys,
+                         uint32_t host_hit) {
   std::vector<const Shelf*> shelves;
   std::vector<Reach> reaches;
   const absl::MutexLock lock(&mutex_);
@@ -52,14 +53,19 @@ Cache::Hit Cache::Lookup(std::span<const std::span<const Space>> ranks, std::spa
     return found[space].emplace_back(shelves[space]->FindInOrder(keys, chunk)) != nullptr;
   });
   hit.shared_chunks = hit.chunks;
+  size_t held = 0;
   for (size_t space = 0; space < shelves.size(); ++space) {
     if (reaches[space]) continue;
     // Each was asked only as far as those before it reach, so the last has the least.
     hit.shared_chunks = std::ranges::find(found[space], nullptr) - found[space].begin();
+    held = shelves[space] == nullptr ? 0 : shelves[space]->objects.size();
   }
   Tick();
   std::vector<Kind> kinds;
-  if (!shelves.empty()) kinds = policy_->OnLookup(ranks[0][0].scope(), keys, hit.chunks);
+  if (!shelves.empty()) {
+    const Policy::Found cached{hit.chunks, std::min(hit.shared_chunks, host_hit), held};
+    kinds = policy_->OnLookup(ranks[0][0].scope(), keys, cached, clock_);
+  }
   size_t number = 0;
   for (const std::span<const Space> rank : ranks) {
     Pins& pins = hit.ranks.emplace_back(Pins(this));
@@ -144,12 +150,12 @@ bool Cache::TrimSome() {
   const absl::MutexLock lock(&mutex_);
   // A tenant with a quota stays in the index when its last object goes.
   for (const auto& [name, tenant] : index_.tenants()) {
-    while (tenant.bytes > tenant.quota_bytes.value_or(UINT64_MAX) && index_.EvictOne(tenant)) {
+    while (tenant.bytes > tenant.quota_bytes.value_or(UINT64_MAX) && EvictOne({&tenant})) {
       if (++evicted == kEvictionsAtOnce) return true;
     }
   }
   while ((index_.objects() > max_objects_ || allocator_.used_bytes() > allocator_.capacity()) &&
-         index_.EvictOne()) {
+         EvictOne()) {
     if (++evicted == kEvictionsAtOnce) return true;
   }
   return false;
@@ -162,7 +168,8 @@ GpuCache& Cache::AddGpuCache(memory::Extent memory) {
 
 Cache::Report Cache::GetReport() const {
   const absl::MutexLock lock(&mutex_);
-  Report report{index_.objects(), index_.pinned_objects(), index_.evicted_objects()};
+  Report report{index_.objects(), index_.pinned_objects(), index_.evicted_objects(),
+                declined_objects_};
   for (const auto& [name, tenant] : index_.tenants()) {
     report.tenants[name] = {tenant.bytes, tenant.quota_bytes};
   }
@@ -181,25 +188,34 @@ std::map<Key, Cache::Usage> Cache::UsageByNamespace() const {
   return usages;
 }
 
+bool Cache::Declines(const Tenant& tenant, uint64_t bytes,
+                     const EvictionOrder::Newcomer& newcomer) {
+  const bool at_quota = tenant.bytes + bytes > tenant.quota_bytes.value_or(UINT64_MAX);
+  const bool is_full =
+      allocator_.used_bytes() + bytes > allocator_.capacity() || index_.objects() >= max_objects_;
+  return (at_quota || is_full) &&
+         index_.order().Declines({at_quota ? &tenant : nullptr}, newcomer, clock_);
+}
+
 bool Cache::MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) {
   const uint64_t quota = tenant.quota_bytes.value_or(UINT64_MAX);
   if (bytes > quota) return false;
   // A tenant that is far beyond its quota is left to Trim, which lets others in.
   const uint64_t least = tenant.bytes - std::min(tenant.bytes, 2 * bytes);
   while (tenant.bytes > quota - bytes) {
-    if (tenant.bytes < least || !index_.EvictOne(tenant)) return false;
+    if (tenant.bytes < least || !EvictOne({&tenant})) return false;
   }
   return true;
 }
 
-bool Cache::MakeRoomInIndex() { return index_.objects() < max_objects_ || index_.EvictOne(); }
+bool Cache::MakeRoomInIndex() { return index_.objects() < max_objects_ || EvictOne(); }
 
 void Cache::MakeRoomInPool(uint64_t bytes, int node) {
   const uint64_t capacity = allocator_.capacity();
   if (bytes > capacity) return;
   // What a pool that has shrunk holds beyond its capacity is left to Trim.
   const uint64_t goal = std::max(capacity, allocator_.used_bytes()) - bytes;
-  while (allocator_.used_bytes() > goal && index_.EvictOne(node)) {
+  while (allocator_.used_bytes() > goal && EvictOne({.node = node})) {
   }
 }
 
@@ -209,21 +225,31 @@ std::optional<memory::Allocation> Cache::Allocate(uint64_t bytes, int node) {
     // Small objects may have to go by the million before they leave a long hole.
     std::optional<memory::Allocation> allocation =
         allocator_.Allocate(bytes, node, /*use_any_hole=*/evicted >= kEvictionsAtOnce);
-    if (allocation || !index_.EvictOne(node)) return allocation;
+    if (allocation || !EvictOne({.node = node})) return allocation;
   }
 }
 
-uint64_t Cache::Tick() {
-  index_.SetRound(std::chrono::steady_clock::now().time_since_epoch() / std::chrono::minutes(1));
-  return ++clock_;
+std::function<Time()> Cache::Uptime() {
+  return [start = std::chrono::steady_clock::now()] {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  };
 }
 
-void Cache::PassTime(uint64_t objects, uint64_t bytes) {
+Time Cache::Tick() {
+  clock_ = std::max(clock_ + 1, options_.clock());
+  index_.SetRound(std::chrono::nanoseconds(clock_) / std::chrono::minutes(1));
+  return clock_;
+}
+
+void Cache::CountPublished(const Shelf& shelf, uint64_t objects, uint64_t bytes, Time store_began) {
   if (objects == 0) return;
-  const double share = std::max(static_cast<double>(bytes) / allocator_.capacity(),
-                                static_cast<double>(objects) / max_objects_);
-  clock_ += static_cast<uint64_t>(share * kTicksPerPool);
-  policy_->Advance(clock_);
+  const auto share = [](uint64_t part, uint64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(std::max<uint64_t>(whole, 1));
+  };
+  const double of_pool =
+      std::max(share(bytes, allocator_.capacity()), share(objects, max_objects_));
+  const double of_quota = share(bytes, shelf.tenant.quota_bytes.value_or(UINT64_MAX));
+  policy_->OnPublish(shelf.space.scope(), {of_pool, std::max(of_pool, of_quota)}, store_began);
 }
 
 }  // namespace kvdepot::cache

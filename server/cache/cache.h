@@ -3,6 +3,7 @@
 #include <absl/synchronization/mutex.h>
 #include <absl/time/clock.h>
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -73,17 +74,31 @@ class Cache {
     uint64_t objects = 0;
     uint64_t pinned_objects = 0;
     uint64_t evicted_objects = 0;
+    uint64_t declined_objects = 0;
     std::map<std::string, TenantUsage> tenants;
   };
 
-  explicit Cache(memory::Allocator& allocator, size_t max_objects = SIZE_MAX,
-                 Policy::Name policy = Policy::Name::kAdaptive)
-      : allocator_(allocator), max_objects_(max_objects), policy_(Policy::Create(policy)) {}
+  struct Options {
+    size_t max_objects = SIZE_MAX;
+    Policy::Name policy = Policy::Name::kAdaptive;
+    // Whether a full pool may decline a store that is worth less than all it holds. Not if there
+    // are lower tiers, which get their objects through the pool.
+    bool may_decline = true;
+    std::function<Time()> clock = Uptime();  // It never goes back.
+  };
+
+  Cache(memory::Allocator& allocator, Options options)
+      : allocator_(allocator),
+        options_(std::move(options)),
+        max_objects_(options_.max_objects),
+        policy_(Policy::Create(options_.policy)) {}
   // Leaves its objects in a surviving pool.
   ~Cache();
 
-  // The longest prefix of `keys` from which every space of every rank can resume.
-  Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys);
+  // The longest prefix of `keys` from which every space of every rank can resume. What lies
+  // beyond `host_hit` chunks has just been fetched from a lower tier.
+  Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys,
+             uint32_t host_hit = UINT32_MAX);
 
   // One entry for each key.
   Pins Pin(const Space& space, std::span<const Key> keys, absl::FunctionRef<bool(size_t)> needed);
@@ -120,6 +135,7 @@ class Cache {
   std::map<Key, Usage> UsageByNamespace() const;
 
  private:
+  friend class Admission;
   friend class OpenShelves;
   friend class Pins;
   friend class Restorer;
@@ -129,6 +145,15 @@ class Cache {
   // For long work, between two steps under the lock. The lock is not fair: without a pause, the
   // work would take it again before any thread that is waiting for it had woken.
   static void LetOthersIn() { absl::SleepFor(absl::Microseconds(50)); }
+
+  static std::function<Time()> Uptime();
+
+  bool EvictOne(const EvictionOrder::Need& need = {}) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return index_.EvictOne(need, clock_);
+  }
+  // Whether new objects would have to evict some that are worth more.
+  bool Declines(const Tenant& tenant, uint64_t bytes, const EvictionOrder::Newcomer& newcomer)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // These evict until there is room, or nothing more can go; but not for more than could ever fit.
   bool MakeRoomInQuota(const Tenant& tenant, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -141,11 +166,13 @@ class Cache {
   bool TrimSome() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Begins a use of the cache, and returns its time.
-  uint64_t Tick() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Moves the clock on by the share of the cache that these new objects take.
-  void PassTime(uint64_t objects, uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Time Tick() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Tells the policy what share of the cache a store's new objects take.
+  void CountPublished(const Shelf& shelf, uint64_t objects, uint64_t bytes, Time store_began)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   memory::Allocator& allocator_;
+  const Options options_;
   EventFeed events_;
   EventFeed offers_;
   std::atomic<uint32_t> epoch_ = 0;
@@ -154,7 +181,8 @@ class Cache {
   size_t max_objects_ ABSL_GUARDED_BY(mutex_);
   const std::unique_ptr<Policy> policy_ ABSL_PT_GUARDED_BY(mutex_);
   Index index_ ABSL_GUARDED_BY(mutex_){events_, offers_, *policy_, allocator_.catalog()};
-  uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;  // See kTicksPerPool.
+  Time clock_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the last use.
+  uint64_t declined_objects_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvdepot::cache

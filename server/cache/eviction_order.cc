@@ -3,51 +3,70 @@
 #include <tuple>
 
 namespace kvdepot::cache {
-namespace {
 
-Object* HeadOf(const Queues::value_type& queue) { return queue.empty() ? nullptr : *queue.begin(); }
-
-}  // namespace
-
-bool GoesFirst::operator()(const Object* a, const Object* b) const {
-  // Among objects last used together, the later chunk goes first.
+bool EvictionOrder::GoesFirst::operator()(const Object* a, const Object* b) const {
   return std::tuple(a->last_use_, b->position_, a) < std::tuple(b->last_use_, a->position_, b);
 }
 
+EvictionOrder::Place EvictionOrder::PlaceOf(const Object& object) {
+  return {&object.shelf_.tenant, object.bytes_.node(), object.spare_ ? kSpare : object.kind_};
+}
+
 void EvictionOrder::Add(Object& object) {
-  auto& queue = object.shelf().tenant.evictable[object.bytes_.node()][QueueOf(object)];
-  Object* const head = HeadOf(queue);
-  queue.insert(&object);
-  ReplaceHead(object, head, HeadOf(queue));
+  queues_[PlaceOf(object)].insert(&object);
+  if (object.spare_) last_choice_.reset();
 }
 
 void EvictionOrder::Remove(Object& object) {
-  auto& queue = object.shelf().tenant.evictable[object.bytes_.node()][QueueOf(object)];
-  Object* const head = HeadOf(queue);
-  queue.erase(&object);
-  ReplaceHead(object, head, HeadOf(queue));
+  const auto queue = queues_.find(PlaceOf(object));
+  queue->second.erase(&object);
+  if (queue->second.empty()) queues_.erase(queue);
 }
 
-Object* EvictionOrder::FirstIn(const QueuesByNode& queues_by_node, int node) const {
-  Object* spare = nullptr;
-  absl::InlinedVector<Object*, 2 * kKinds> heads;
-  absl::InlinedVector<Policy::Candidate, 2 * kKinds> candidates;
-  for (const auto& [its_node, queues] : queues_by_node) {
-    const bool near = its_node == node && node != memory::kAnyNode && queues_by_node.size() > 1;
-    if (!queues.back().empty() && (near || spare == nullptr)) spare = HeadOf(queues.back());
-    for (Kind kind = 0; kind < kKinds; ++kind) {
-      if (queues[kind].empty()) continue;
-      candidates.push_back({heads.emplace_back(HeadOf(queues[kind]))->last_use_, kind, near});
-    }
+Object* EvictionOrder::First(const Need& need, Time now) {
+  if (Object* const again = ChooseAgain(need, now)) return again;
+  Object* first = Gather(need);
+  if (first == nullptr && !ends_.empty()) first = ends_[policy_.Choose(candidates_, now)];
+  if (first != nullptr) last_choice_ = {need, now, PlaceOf(*first), first->last_use_};
+  return first;
+}
+
+bool EvictionOrder::Declines(const Need& need, const Newcomer& newcomer, Time now) {
+  if (Gather(need) != nullptr || ends_.empty()) return false;
+  if (!newcomer.kind) return true;
+  candidates_.push_back({now, *newcomer.kind, /*near=*/false});
+  const size_t chosen = policy_.Choose(candidates_, now);
+  return chosen == ends_.size() || newcomer.needs(*ends_[chosen]);
+}
+
+Object* EvictionOrder::ChooseAgain(const Need& need, Time now) const {
+  if (!last_choice_ || last_choice_->need != need || last_choice_->made_at != now) return nullptr;
+  const auto queue = queues_.find(last_choice_->place);
+  if (queue == queues_.end()) return nullptr;
+  for (Object* const end : {*queue->second.begin(), *queue->second.rbegin()}) {
+    if (end->last_use_ == last_choice_->last_use) return end;
   }
-  return spare != nullptr || heads.empty() ? spare : heads[policy_.Choose(candidates)];
+  return nullptr;
 }
 
-void EvictionOrder::ReplaceHead(const Object& changed, Object* before, Object* after) {
-  if (before == after) return;
-  auto& heads = heads_[changed.bytes_.node()][QueueOf(changed)];
-  if (before != nullptr) heads.erase(before);
-  if (after != nullptr) heads.insert(after);
+Object* EvictionOrder::Gather(const Need& need) {
+  ends_.clear();
+  candidates_.clear();
+  Object* spare = nullptr;
+  auto next = queues_.lower_bound({need.tenant, memory::kAnyNode, 0});
+  for (; next != queues_.end(); ++next) {
+    const auto& [place, queue] = *next;
+    if (need.tenant != nullptr && place.tenant != need.tenant) break;
+    if (place.kind == kSpare) {
+      if (spare == nullptr || GoesFirst()(*queue.begin(), spare)) spare = *queue.begin();
+      continue;
+    }
+    const bool near = place.node == need.node && need.node != memory::kAnyNode;
+    candidates_.push_back({ends_.emplace_back(*queue.begin())->last_use_, place.kind, near});
+    if (queue.size() == 1) continue;
+    candidates_.push_back({ends_.emplace_back(*queue.rbegin())->last_use_, place.kind, near});
+  }
+  return spare;
 }
 
 }  // namespace kvdepot::cache

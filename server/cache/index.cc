@@ -12,6 +12,7 @@ Shelf& Index::Open(const Space& space) {
   if (!shelf) {
     shelf = std::make_unique<Shelf>(space, tenants_[space.tenant]);
     ++shelf->tenant.shelves;
+    by_namespace_[space.name_space].push_back(shelf.get());
   }
   ++shelf->users;
   return *shelf;
@@ -29,7 +30,7 @@ void Index::Purge(Shelf& shelf) {
   events_.Add(Event::Purged(shelf.space));
 }
 
-Object& Index::Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind) {
+Object& Index::Insert(std::unique_ptr<Object> object, Time now, Kind kind) {
   object->last_use_ = now;
   object->kind_ = kind;
   object->pins_ = 1;
@@ -56,7 +57,7 @@ Object& Index::Reinsert(std::unique_ptr<Object> object, const ObjectHint& hint) 
   object->spare_ = hint.spare;
   object->held_ = hint.held;
   if (hint.held) object->shelf_.held_bytes += object->stored_bytes();
-  return Insert(std::move(object), hint.last_use, /*kind=*/0);
+  return Insert(std::move(object), hint.last_use, kUnknownKind);
 }
 
 void Index::Replace(Object& object, memory::Allocation bytes) {
@@ -100,7 +101,7 @@ void Index::Forget(Shelf& shelf) {
   if (catalog_ != nullptr) catalog_->Remove(std::exchange(shelf.record, memory::Catalog::kNone));
 }
 
-void Index::Pin(Object& object, uint64_t now) {
+void Index::Pin(Object& object, Time now) {
   if (IsEvictable(object)) order_.Remove(object);
   if (object.pins_++ == 0) ++pinned_objects_;
   object.last_use_ = std::max(object.last_use_, now);
@@ -154,14 +155,27 @@ void Index::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
   DropIfUnused(entry);
 }
 
-bool Index::Evict(Object* victim) {
+bool Index::EvictOne(const EvictionOrder::Need& need, Time now) {
+  Object* const victim = order_.First(need, now);
   if (victim == nullptr) return false;
-  if (!victim->shelf_.purged) {
-    ++evicted_objects_;
-    events_.Add(Event::Kind::kEvicted, *victim);
+  const Space& space = victim->shelf_.space;
+  absl::InlinedVector<Object*, 8> victims = {victim};
+  for (const Shelf* const shelf : by_namespace_.at(space.name_space)) {
+    if (shelf->space.shard == space.shard || shelf->space.group != space.group) continue;
+    Object* const twin = shelf->Find(victim->key_);
+    if (twin != nullptr && IsEvictable(*twin) && twin->spare_ == victim->spare_)
+      victims.push_back(twin);
   }
-  Erase(*victim);
+  for (Object* const object : victims) Evict(*object);
   return true;
+}
+
+void Index::Evict(Object& victim) {
+  if (!victim.shelf_.purged) {
+    ++evicted_objects_;
+    events_.Add(Event::Kind::kEvicted, victim);
+  }
+  Erase(victim);
 }
 
 void Index::Erase(Object& object) {
@@ -189,6 +203,9 @@ void Index::ForgetGpuCopies(const Object& object) {
 void Index::DropIfUnused(Shelf& shelf) {
   if (shelf.users > 0 || !shelf.objects.empty()) return;
   Forget(shelf);
+  const auto siblings = by_namespace_.find(shelf.space.name_space);
+  std::erase(siblings->second, &shelf);
+  if (siblings->second.empty()) by_namespace_.erase(siblings);
   const auto tenant = tenants_.find(shelf.space.tenant);
   if (shelf.purged) {
     purged_.erase(purged_.find(&shelf));

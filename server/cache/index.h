@@ -38,7 +38,7 @@ class Index {
   void Purge(Shelf& shelf);
 
   // Requires that the key is new, and the shelf not purged. The object starts spare, with one pin.
-  Object& Insert(std::unique_ptr<Object> object, uint64_t now, Kind kind);
+  Object& Insert(std::unique_ptr<Object> object, Time now, Kind kind);
 
   // Like Open and Insert, for what the catalog has already.
   Shelf& Reopen(const Space& space, uint64_t serial, memory::Catalog::Id record);
@@ -49,7 +49,7 @@ class Index {
   void Replace(Object& object, memory::Allocation bytes);
 
   // Counts as a use at time `now`.
-  void Pin(Object& object, uint64_t now);
+  void Pin(Object& object, Time now);
   void Unpin(Object& object);
   // The operator's pin, of which an object has at most one.
   void SetHeld(Object& object, bool held);
@@ -64,9 +64,10 @@ class Index {
   static bool IsSpare(const Object& object) { return object.spare_; }
   void SetRound(uint64_t round) { round_ = round % UINT8_MAX + 1; }
 
-  // Both return false if nothing can go. The first prefers objects on the NUMA node.
-  bool EvictOne(int node = memory::kAnyNode) { return Evict(order_.First(node)); }
-  bool EvictOne(const Tenant& tenant) { return Evict(order_.First(tenant)); }
+  // Returns false if nothing can go. The other ranks' objects of the chunk go with it, since they
+  // could not be hit without it.
+  bool EvictOne(const EvictionOrder::Need& need, Time now);
+  EvictionOrder& order() { return order_; }
   // Frees an object of a purged shelf, unless it is pinned.
   void Discard(Object& object);
 
@@ -90,7 +91,7 @@ class Index {
   void Record(Object& object);
   void Forget(Shelf& shelf);
 
-  bool Evict(Object* victim);
+  void Evict(Object& victim);
   void Erase(Object& object);
   void ForgetGpuCopies(const Object& object);
   void DropIfUnused(Shelf& shelf);
@@ -105,6 +106,7 @@ class Index {
   Tenants tenants_;
   Shelves shelves_;
   absl::flat_hash_set<std::unique_ptr<Shelf>> purged_;
+  absl::flat_hash_map<Key, std::vector<Shelf*>> by_namespace_;  // Purged ones too.
   absl::flat_hash_set<std::unique_ptr<Object>> replaced_;
   EvictionOrder order_;
   size_t objects_ = 0;

@@ -2,11 +2,10 @@
 
 #pragma once
 
-#include <absl/container/btree_set.h>
+#include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,7 +14,7 @@
 #include "kvdepot/key.h"
 #include "kvdepot/layout.h"
 #include "server/cache/object_table.h"
-#include "server/cache/policy/kind.h"
+#include "server/cache/policy/policy.h"
 #include "server/cache/prefix_match.h"
 #include "server/memory/allocator.h"
 
@@ -87,23 +86,22 @@ class Object {
   friend class EvictionOrder;
   friend class GpuCache;
   friend class Index;
-  friend struct GoesFirst;
 
   Shelf& shelf_;
   const Key key_;
   const Key parent_;
   memory::Allocation bytes_;
-  uint64_t last_use_ = 0;
+  Time last_use_ = 0;
   const uint32_t position_;
   uint32_t pins_ = 0;
   uint32_t children_ = 0;
   const uint32_t epoch_;
+  Kind kind_ = kUnknownKind;
   const bool is_private_;
   const bool coded_;
   mutable std::atomic<bool> gpu_only_;
   mutable std::atomic<bool> had_gpu_copy_ = false;
   uint8_t offered_in_ = 0;  // The round; 0 for never.
-  Kind kind_ = 0;
   bool holds_parent_ : 1 = false;
   bool spare_ : 1 = true;
   bool held_ : 1 = false;      // By the operator.
@@ -111,20 +109,10 @@ class Object {
   bool replaced_ : 1 = false;  // A copy has its place in the index, and it goes with its last pin.
 };
 
-// Least recently used first.
-struct GoesFirst {
-  bool operator()(const Object* a, const Object* b) const;
-};
-
-// One queue for each kind, and a last one for spare objects.
-using Queues = std::array<absl::btree_set<Object*, GoesFirst>, kKinds + 1>;
-using QueuesByNode = std::map<int, Queues>;
-
 struct Tenant {
   std::optional<uint64_t> quota_bytes;
   uint64_t bytes = 0;
   size_t shelves = 0;
-  QueuesByNode evictable;
 };
 
 // The objects of one space since it was last purged.
@@ -144,6 +132,8 @@ struct Shelf {
   // Of a replicated space: the instance and key of each object that a writer has undertaken to
   // copy.
   absl::flat_hash_set<std::pair<uint64_t, Key>> claims;
+  // How many open writers mean to store a chain that ends with each key.
+  absl::flat_hash_map<Key, uint32_t> coming_ends;
   uint64_t bytes = 0;  // As stored.
   uint64_t held_bytes = 0;
   size_t users = 0;                  // Writers and sweeps, which keep it even while it is empty.

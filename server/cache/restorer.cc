@@ -42,7 +42,7 @@ Restorer::Totals Restorer::Restore() {
     if (!object->shelf().space.reach) index.Link(*object);
   }
   for (Object* const object : restored) index.Unpin(*object);
-  while (index.objects() > cache_.max_objects_ && index.EvictOne()) {
+  while (index.objects() > cache_.max_objects_ && cache_.EvictOne()) {
   }
 
   Totals totals{.objects = index.objects()};
@@ -50,7 +50,7 @@ Restorer::Totals Restorer::Restore() {
   return totals;
 }
 
-Object* Restorer::Insert(memory::Catalog::Id id, uint64_t now) {
+Object* Restorer::Insert(memory::Catalog::Id id, Time now) {
   const memory::Catalog::Record record = catalog_.Read(id);
   memory::Allocation bytes = cache_.allocator_.Adopt(id, record.places);
   const std::optional<ObjectLabel> label = ObjectLabel::Decode(record.label);

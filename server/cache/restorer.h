@@ -26,7 +26,7 @@ class Restorer {
 
  private:
   // Returns null if the record has been dropped.
-  Object* Insert(memory::Catalog::Id id, uint64_t now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  Object* Insert(memory::Catalog::Id id, Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
 
   Cache& cache_;
   memory::Catalog& catalog_;

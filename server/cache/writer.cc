@@ -11,11 +11,13 @@ Writer::Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int nod
     shelves_.Add(cache_.index_.Open(space));
     chunk_bytes_ += space.object_bytes;
   }
+  admission_.Announce();
 }
 
 Writer::~Writer() {
-  if (!chain_.instance || claimed_.empty()) return;
   const absl::MutexLock lock(&cache_.mutex_);
+  admission_.Withdraw();
+  if (!chain_.instance) return;
   for (const auto& [space, chunk] : claimed_) {
     shelves_[space].claims.erase({*chain_.instance, chain_.keys[chunk]});
   }
@@ -39,15 +41,17 @@ void Writer::Claim(Predicate has) {
 
 void Writer::Begin() {
   now_ = cache_.Tick();
-  kinds_ = cache_.policy_->OnStore(shelves_[0].space.scope(),
-                                   chain_.position > 0 ? &chain_.parent : nullptr, chain_.keys);
+  const Key* const before = chain_.position > 0 ? &chain_.parent : nullptr;
+  kinds_ = chain_.is_fetched
+               ? std::vector(chain_.keys.size(), kUnknownKind)
+               : cache_.policy_->OnStore(shelves_[0].space.scope(), before, chain_.keys, now_);
   const auto chunks = static_cast<uint32_t>(chain_.keys.size());
   if (chain_.ends_request) resume_points_.push_back(chunks);
 
   for (size_t space = 0; space < shelves_.size(); ++space) {
     const Shelf& shelf = shelves_[space];
     if (shelf.space.reach) continue;
-    if (Object* parent = chain_.position > 0 ? shelf.Find(chain_.parent) : nullptr) {
+    if (Object* parent = before != nullptr ? shelf.Find(*before) : nullptr) {
       cache_.index_.Pin(*parent, now_);
       pins_.objects_.push_back(parent);
     }
@@ -92,7 +96,11 @@ std::vector<Writer::Reservation> Writer::Reserve(uint64_t max_bytes, Predicate h
       bytes += shelves_[space].space.StoredBytes(needs.back().coded);
     }
   }
-  return Allocate(needs);
+  if (needs.empty()) return {};
+  if (admission_.Admits(bytes, kinds_[needs.front().chunk])) return Allocate(needs);
+  tally_.skipped += needs.size();
+  cache_.declined_objects_ += needs.size();
+  return {};
 }
 
 std::vector<Writer::Reservation> Writer::ReserveAgain(std::span<const Need> needs) {
@@ -122,6 +130,7 @@ std::vector<Writer::Reservation> Writer::Allocate(std::span<const Need> needs) {
   tally_.shed += needs.size() - batch.size();
   if (batch.size() < needs.size()) {
     tally_.shortage = batch.size() < allowed ? Shortage::kPool : Shortage::kQuota;
+    admission_.Withdraw();
   }
   return batch;
 }
@@ -181,7 +190,8 @@ Pins Writer::Publish(std::vector<Reservation> batch) {
     tally_.stored_bytes += shelf.space.object_bytes;
     taken += bytes;
   }
-  cache_.PassTime(tally_.stored - stored_before, taken);
+  if (!chain_.is_fetched)
+    cache_.CountPublished(shelves_[0], tally_.stored - stored_before, taken, now_);
   return gpu_only;
 }
 

@@ -3,18 +3,9 @@
 #include <span>
 #include <vector>
 
-#include "server/cache/cache.h"
+#include "server/cache/admission.h"
 
 namespace kvdepot::cache {
-
-// Consecutive chunks of one prompt.
-struct Chain {
-  std::vector<Key> keys;
-  uint32_t position = 0;  // Of the first key in the prompt.
-  Key parent{};           // The key before it, unless the position is 0.
-  bool ends_request = false;
-  std::optional<uint64_t> instance;  // The engine that computed it; none for a lower tier's.
-};
 
 // The limit under which nothing more could be evicted.
 enum class Shortage { kNone, kPool, kIndex, kQuota };
@@ -23,7 +14,7 @@ enum class Shortage { kNone, kPool, kIndex, kQuota };
 struct StoreTally {
   uint32_t stored = 0;
   uint32_t present = 0;
-  uint32_t skipped = 0;
+  uint32_t skipped = 0;  // Also those that a full pool has declined.
   uint32_t shed = 0;
   uint64_t stored_bytes = 0;  // As the worker holds them.
   Shortage shortage = Shortage::kNone;
@@ -33,7 +24,8 @@ struct StoreTally {
 //
 // A reservation holds memory but not the key, so a stalled writer keeps nobody from reading or
 // writing; the first to publish a key wins. The writer pins its own prefix, and so sheds its tail
-// rather than evict its head. After a purge of its spaces it sheds all that is left.
+// rather than evict its head. After a purge of its spaces it sheds all that is left. A full
+// pool may also decline the rest of the chain, if that is worth less than what it would evict.
 //
 // The ranks of one instance store a replicated space's chunks at the same moment. The first to
 // begin claims them, and the others leave them to it, so one copy crosses PCIe. Not thread-safe.
@@ -59,7 +51,7 @@ class Writer {
   Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int node);
   ~Writer();
 
-  // Shortens the chain. Only before the first Reserve.
+  // Shortens a fetched chain. Only before the first Reserve.
   void EndAt(uint32_t chunks) { chain_.keys.resize(chunks); }
 
   bool done() const { return next_chunk_ == chain_.keys.size(); }
@@ -100,11 +92,12 @@ class Writer {
   Cache& cache_;
   OpenShelves shelves_;  // One for each space.
   Chain chain_;
+  Admission admission_{cache_, shelves_, chain_};
   const int node_;
   const uint32_t epoch_ = cache_.epoch_;
   uint64_t chunk_bytes_ = 0;
 
-  uint64_t now_ = 0;
+  Time now_ = 0;
   std::vector<Kind> kinds_;              // For each chunk.
   std::vector<uint32_t> resume_points_;  // In chunks from the start of the chain.
   uint32_t next_chunk_ = 0;

@@ -74,7 +74,10 @@ void Depot::Restore() {
 Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool)
     : options_(options),
       host_pool_(std::move(host_pool)),
-      cache_(host_pool_->allocator(), options.budget().max_objects, options.eviction),
+      cache_(host_pool_->allocator(),
+             {.max_objects = options.budget().max_objects,
+              .policy = options.eviction,
+              .may_decline = !options.has_disk() && !options.has_cluster()}),
       ledger_(cache_, tiers_, options.host_pool_bytes),
       devices_(options.transfer, *host_pool_, cache_),
       leases_(options.lease_time, FirstLeaseId()) {}
@@ -169,7 +172,8 @@ absl::StatusOr<LookupResult> Depot::LookupInHostPool(const Key& attachment,
                                                      const Fetch* fetch) {
   const absl::MutexLock lock(&mutex_);
   KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
-  KVD_ASSIGN_OR_RETURN(LookupResult result, Lease(*caller, keys));
+  KVD_ASSIGN_OR_RETURN(LookupResult result,
+                       Lease(*caller, keys, fetch != nullptr ? fetch->host_hit() : UINT32_MAX));
 
   const uint64_t chunk_tokens = caller->grouping.chunk_tokens;
   const uint64_t asked_tokens = second_try ? 0 : keys.size() * chunk_tokens;
@@ -182,7 +186,8 @@ absl::StatusOr<LookupResult> Depot::LookupInHostPool(const Key& attachment,
   return result;
 }
 
-absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<const Key> keys) {
+absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<const Key> keys,
+                                          uint32_t host_hit) {
   const Instance& instance = registry_.InstanceOf(caller);
   LookupResult result;
   std::vector<std::span<const cache::Space>> ranks;
@@ -195,7 +200,7 @@ absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<co
   }
   if (!result.absent_ranks.empty() || draining_) return result;
 
-  cache::Cache::Hit hit = cache_.Lookup(ranks, keys);
+  cache::Cache::Hit hit = cache_.Lookup(ranks, keys, host_hit);
   result.shared_chunks = hit.shared_chunks;
   if (hit.chunks == 0) return result;
   const auto warn = [this](const std::string& tenant) {

@@ -104,8 +104,8 @@ class Depot {
   // `fetch` is what has been done for it, if anything.
   absl::StatusOr<LookupResult> LookupInHostPool(const Key& attachment, std::span<const Key> keys,
                                                 bool second_try, const Fetch* fetch);
-  absl::StatusOr<LookupResult> Lease(const Attachment& caller, std::span<const Key> keys)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<LookupResult> Lease(const Attachment& caller, std::span<const Key> keys,
+                                     uint32_t host_hit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Accept(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
                       bool keep_lease);
 

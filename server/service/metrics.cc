@@ -58,6 +58,9 @@ void AddTraffic(const v1::Counters& total, const depot::Counters& live, Page& pa
       .Sample(total.shed_objects());
   page.Counter("evicted_objects_total", "Objects evicted from the host pool.")
       .Sample(total.evicted_objects());
+  page.Counter("declined_objects_total",
+               "New objects that were worth less than all that a full pool held.")
+      .Sample(total.declined_objects());
 }
 
 void AddHoldings(const v1::GetStatusResponse& status, Page& page) {

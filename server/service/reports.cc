@@ -78,6 +78,7 @@ void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
   counters.set_failed_transfers(live.failed_transfers);
   counters.set_shed_objects(live.shed_objects);
   counters.set_evicted_objects(report.cache.evicted_objects);
+  counters.set_declined_objects(report.cache.declined_objects);
 }
 
 }  // namespace

@@ -5,6 +5,13 @@
 #include <map>
 
 namespace kvdepot::test {
+namespace {
+
+void Append(bench::Trace& trace, bench::Prompt prompt) {
+  trace.push_back({static_cast<double>(trace.size()), std::move(prompt)});
+}
+
+}  // namespace
 
 bench::Trace Workloads::Chat(const Talk& talk) {
   const bench::Prompt system = Extend({}, talk.system_blocks);
@@ -20,12 +27,12 @@ bench::Trace Workloads::Chat(const Talk& talk) {
     }
   }
   Trace trace;
-  for (const auto& [time, prompt] : by_time) trace.push_back(prompt);
+  for (const auto& [time, prompt] : by_time) Append(trace, prompt);
   return trace;
 }
 
 bench::Trace Workloads::Documents(const Library& library) {
-  Trace documents;
+  std::vector<bench::Prompt> documents;
   std::vector<double> cumulative;
   double total = 0;
   for (size_t rank = 1; rank <= library.documents; ++rank) {
@@ -35,20 +42,22 @@ bench::Trace Workloads::Documents(const Library& library) {
   Trace trace;
   while (trace.size() < library.requests) {
     const auto drawn = std::ranges::lower_bound(cumulative, Uniform() * total) - cumulative.begin();
-    trace.push_back(Extend(documents[drawn], std::lround(Around(library.tail_blocks))));
+    Append(trace, Extend(documents[drawn], std::lround(Around(library.tail_blocks))));
   }
   return trace;
 }
 
 bench::Trace Workloads::Scan(size_t requests, size_t blocks) {
-  Trace trace(requests);
-  for (bench::Prompt& prompt : trace) prompt = Extend({}, blocks);
+  Trace trace;
+  while (trace.size() < requests) Append(trace, Extend({}, blocks));
   return trace;
 }
 
 bench::Trace Workloads::Join(std::initializer_list<Trace> traces) {
   Trace joined;
-  for (const Trace& trace : traces) joined.insert(joined.end(), trace.begin(), trace.end());
+  for (const Trace& trace : traces) {
+    for (const bench::Request& request : trace) Append(joined, request.prompt);
+  }
   return joined;
 }
 

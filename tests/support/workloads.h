@@ -8,7 +8,8 @@ namespace kvdepot::test {
 
 using enum cache::Policy::Name;
 
-// Makes up traces, the same for a seed everywhere. No two of one generator share a block.
+// Makes up traces of a request a second, the same for a seed everywhere. No two of one generator
+// share a block.
 class Workloads {
  public:
   using Trace = bench::Trace;

@@ -74,7 +74,7 @@ class Pool {
  private:
   std::vector<std::byte> memory_;
   memory::Allocator allocator_;
-  cache::Cache cache_{allocator_};
+  cache::Cache cache_{allocator_, {}};
 };
 
 // Tries every length. Returns the hit, and how many objects it needs.
@@ -294,7 +294,7 @@ class TiersNuma : public testing::Test {
       std::vector<std::byte>(kObjectsOnNode * kObjectBytes),
       std::vector<std::byte>(kObjectsOnNode* kObjectBytes)};
   memory::Allocator allocator_;
-  cache::Cache cache_{allocator_};
+  cache::Cache cache_{allocator_, {.clock = [this] { return 1000 * last_key_; }}};
 };
 
 TEST_F(TiersNuma, EachGpuStoresToItsOwnNodeWhenThePoolIsFull) {

@@ -1,11 +1,12 @@
 // The hit rates of the eviction policies, on made-up traces and a real one.
 
 #include <filesystem>
-#include <fstream>
 #include <list>
 #include <map>
+#include <sstream>
 
 #include "tests/support/checks.h"
+#include "tests/support/programs.h"
 #include "tests/support/workloads.h"
 
 namespace kvdepot::test {
@@ -19,7 +20,7 @@ double ListHitRate(const Trace& trace, size_t capacity) {
   std::list<uint64_t> order;
   std::map<uint64_t, std::list<uint64_t>::iterator> cached;
   double hits = 0;
-  for (const bench::Prompt& prompt : trace) {
+  for (const auto& [seconds, prompt] : trace) {
     for (size_t i = 0; i < prompt.size() && cached.contains(prompt[i]); ++i) ++hits;
     for (const uint64_t id : bench::Prompt(prompt.rbegin(), prompt.rend())) {
       if (cached.contains(id)) order.erase(cached[id]);
@@ -88,29 +89,58 @@ INSTANTIATE_TEST_SUITE_P(
                     Workload{"changing_favourites", ChangingFavourites, 0}),
     testing::PrintToStringParamName());
 
-TEST_P(TiersWorkload, TheAdaptivePolicyIsNeverAPointBelowLru) {
+TEST_P(TiersWorkload, TheAdaptivePolicyIsNeverAPercentBelowLru) {
   Workloads make(1);
   const Trace trace = GetParam().make(make);
-  for (const size_t capacity : {2000, 4000, 8000, 16000}) {
+  for (const size_t capacity : {2000, 3000, 4000, 6000, 8000, 16000}) {
     const double adaptive = HitRate(trace, capacity, kAdaptive);
     const double lru = HitRate(trace, capacity, kLru);
     std::printf("%6zu blocks: adaptive %.1f%%, lru %.1f%%\n", capacity, adaptive * 100, lru * 100);
-    EXPECT_GT(adaptive, lru - 0.01) << capacity;
+    EXPECT_GE(adaptive, 0.99 * lru) << capacity;
     if (capacity == 2000 && GetParam().gain > 0) {
       EXPECT_GT(adaptive, lru * (1 + GetParam().gain));
     }
   }
 }
 
-// The first 6,000 requests of Mooncake's conversation trace; see docs/eviction.md.
-TEST(TiersHitRate, OnRealConversationsLruMatchesTheReferenceAndTheAdaptivePolicyBetter) {
-  const std::filesystem::path path = KVDEPOT_SOURCE_DIR "/../shared/traces/conversation.jsonl";
-  std::ifstream file(path);
-  if (!file) GTEST_SKIP() << "needs " << path.lexically_normal();
-  const Trace trace = Must(bench::ReadTrace(file, 512));
-  for (const auto& [capacity, expected_lru, least_ratio] :
-       {std::tuple(2000, 0.057, 1.8), std::tuple(4000, 0.096, 1.55), std::tuple(8000, 0.188, 0.99),
-        std::tuple(16000, 0.271, 0.99)}) {
+TEST(TiersHitRate, ALoopOverAlmostTwoPoolsHitsMoreThanAThird) {
+  Workloads make(1);
+  EXPECT_GT(HitRate(Loop(make), 4000, kAdaptive), 0.35);
+}
+
+// docs/eviction.md says where these come from. The figures of LRU are those of their README.
+struct RealTrace {
+  struct Row {
+    size_t capacity;
+    double lru;
+    double least_ratio;
+  };
+  const char* file;
+  std::vector<Row> rows;
+};
+void PrintTo(const RealTrace& trace, std::ostream* out) {
+  *out << std::string_view(trace.file).substr(0, std::string_view(trace.file).find('.'));
+}
+
+class TiersRealTrace : public testing::TestWithParam<RealTrace> {};
+INSTANTIATE_TEST_SUITE_P(
+    , TiersRealTrace,
+    testing::Values(
+        RealTrace{
+            "conversation.jsonl",
+            {{2000, 0.057, 1.85}, {4000, 0.096, 1.6}, {8000, 0.188, 0.99}, {16000, 0.271, 0.99}}},
+        RealTrace{
+            "agents.jsonl.xz",
+            {{1000, 0.174, 1.7}, {2000, 0.283, 1.55}, {4000, 0.522, 1.2}, {8000, 0.807, 0.99}}}),
+    testing::PrintToStringParamName());
+
+TEST_P(TiersRealTrace, LruMatchesTheReferenceAndTheAdaptivePolicyHitsMore) {
+  const auto path =
+      std::filesystem::path(KVDEPOT_SOURCE_DIR) / "../shared/traces" / GetParam().file;
+  if (!exists(path)) GTEST_SKIP() << "needs " << path.lexically_normal();
+  std::istringstream text(RunScript(R"(xz -dcf "$1")", {path}).output);
+  const Trace trace = Must(bench::ReadTrace(text, 512));
+  for (const auto& [capacity, expected_lru, least_ratio] : GetParam().rows) {
     const double lru = HitRate(trace, capacity, kLru);
     EXPECT_NEAR(lru, expected_lru, 0.003) << capacity;
     EXPECT_GE(HitRate(trace, capacity, kAdaptive), least_ratio * lru) << capacity;

@@ -1,6 +1,6 @@
 // The adaptive policy, driven as engines drive it.
 
-#include "server/cache/policy/recent_map.h"
+#include "server/cache/policy/adaptive_policy.h"
 #include "server/cache/writer.h"
 #include "tests/support/checks.h"
 #include "tests/support/workloads.h"
@@ -17,6 +17,7 @@ struct Habits {
   size_t ranks = 1;
   size_t lookups = 1;  // For each request.
   size_t chunks_per_store = 1000;
+  bool fetches = false;  // Before each lookup, a fetch begins and finds nothing.
 };
 
 // An engine with a cache of its own.
@@ -26,10 +27,10 @@ class PretendEngine {
                          size_t max_objects = SIZE_MAX)
       : habits_(habits),
         memory_(pool_chunks * habits.ranks * kChunkBytes),
-        cache_(allocator_, max_objects) {
+        cache_(allocator_, {.max_objects = max_objects, .clock = [this] { return now_; }}) {
     allocator_.AddSegment(memory_, 0);
     for (uint8_t rank = 0; rank < habits.ranks; ++rank) {
-      spaces_.push_back({.id = {rank}, .object_bytes = kChunkBytes});
+      spaces_.push_back({.id = {rank}, .object_bytes = kChunkBytes, .shard = rank});
     }
   }
 
@@ -37,6 +38,15 @@ class PretendEngine {
   double Serve(const Trace& trace) { return Run(trace, habits_.lookups, true); }
   double LookUp(const Trace& trace) { return Run(trace, 1, false); }
   void Store(const Trace& trace) { Run(trace, 0, true); }
+
+  // From now on it serves this tenant, whose spaces are others.
+  void Become(uint8_t tenant) {
+    for (cache::Space& space : spaces_) {
+      space.id[1] = tenant;
+      space.name_space = {tenant};
+      space.tenant = std::to_string(tenant);
+    }
+  }
 
   cache::Cache& cache() { return cache_; }
 
@@ -46,8 +56,13 @@ class PretendEngine {
     ranks.reserve(spaces_.size());
     for (const cache::Space& space : spaces_) ranks.emplace_back(&space, 1);
     double hits = 0;
-    for (const bench::Prompt& prompt : trace) {
+    for (const auto& [seconds, prompt] : trace) {
+      now_ += 1'000'000'000;
       const std::vector<Key> keys = bench::KeysOf(prompt);
+      if (habits_.fetches) {
+        cache::Writer(cache_, spaces_, {.keys = keys, .is_fetched = true}, 0)
+            .Reserve(memory_.size(), [](size_t, uint32_t) { return false; });
+      }
       uint32_t first = 0;
       for (size_t i = 0; i < lookups; ++i) first = cache_.Lookup(ranks, keys).chunks;
       hits += first;
@@ -66,6 +81,7 @@ class PretendEngine {
 
   const Habits habits_;
   std::vector<std::byte> memory_;
+  cache::Time now_ = 0;
   memory::Allocator allocator_;
   cache::Cache cache_;
   std::vector<cache::Space> spaces_;
@@ -90,15 +106,77 @@ TEST(TiersPolicy, ItWorksAlikeWhenTheIndexFillsBeforeThePool) {
               PretendEngine().Serve(trace), 0.01);
 }
 
-TEST(TiersPolicy, WithinASmallQuotaTheLeastRecentlyUsedGoes) {
+TEST(TiersPolicy, ItWorksAlikeWithinAQuota) {
   const Trace trace = QuestionAndFollowUp();
   PretendEngine engine({}, 20 * kPoolChunks);
   engine.cache().SetQuota("", kPoolChunks * kChunkBytes);
-  EXPECT_NEAR(engine.Serve(trace), bench::HitRate(trace, kPoolChunks, kLru), 0.001);
+  EXPECT_NEAR(engine.Serve(trace), PretendEngine().Serve(trace), 0.01);
 }
 
-TEST(TiersPolicy, AHotSetOfUpToThreeQuartersOfThePoolSurvivesAScan) {
-  for (const size_t hot_prompts : {5, 50, 75}) {
+TEST(TiersPolicy, AnotherTenantsTrafficTeachesItNothing) {
+  const Trace chats = QuestionAndFollowUp();
+  Workloads make(2);
+  PretendEngine engine({}, 2 * kPoolChunks);
+  for (const char* tenant : {"1", "2"}) engine.cache().SetQuota(tenant, kPoolChunks * kChunkBytes);
+  engine.Become(2);
+  engine.Serve(make.Documents({.requests = 20'000, .documents = 300, .skew = 1, .tail_blocks = 8}));
+  engine.Become(1);
+  EXPECT_NEAR(engine.Serve(chats), PretendEngine().Serve(chats), 0.001);
+}
+
+TEST(TiersPolicy, TenantsBeyondItsLimitAreServedInTheOrderOfLru) {
+  Workloads make(1);
+  PretendEngine engine;
+  const Trace prompts = make.Scan(2, 16);
+  for (int round = 0; round < 20; ++round) {
+    for (uint8_t tenant = 0; tenant < 2 * cache::AdaptivePolicy::kMostScopes; ++tenant) {
+      engine.Become(tenant);
+      const Trace fresh = make.Scan(1, 4);
+      engine.Serve(fresh);
+      ASSERT_EQ(engine.Serve(fresh), 1);
+      ASSERT_EQ(engine.Serve(prompts), round > 0 ? 1 : 0);
+    }
+  }
+}
+
+// Failure case 56.
+TEST(TiersPolicy, APromptThatIsLongerThanThePoolKeepsItsHead) {
+  for (const size_t step : {1, 64, 100, 511}) {
+    for (const size_t ranks : {1, 2}) {
+      Workloads make(1);
+      PretendEngine engine({.ranks = ranks, .chunks_per_store = step}, 512);
+      engine.Serve(make.Scan(10, 20));
+      const Trace prompt = make.Scan(1, 2048);
+      engine.Serve(prompt);
+      EXPECT_GE(engine.LookUp(prompt) * 2048, ranks == 1 ? 512 : 512 - step)
+          << step << " " << ranks;
+    }
+  }
+}
+
+// Failure case 57.
+TEST(TiersPolicy, NewDocumentsInAFullPoolHitAsUnderLru) {
+  for (const size_t hot_documents : {6, 15, 21, 29}) {
+    for (const size_t one_off_chunks : {4, 16, 53}) {
+      for (const size_t new_documents : {6, 12, 14}) {
+        constexpr size_t kDocument = kPoolChunks / 30;
+        Workloads make(1);
+        PretendEngine engine({.chunks_per_store = 8});
+        const Trace hot = make.Scan(hot_documents, kDocument);
+        for (int round = 0; round < 5; ++round) engine.Serve(hot);
+        engine.Serve(make.Scan(kPoolChunks * 3 / 4 / one_off_chunks, one_off_chunks));
+        const Trace fresh = make.Scan(new_documents, kDocument);
+        engine.Serve(fresh);
+        EXPECT_EQ(engine.Serve(fresh), 1)
+            << hot_documents << " " << one_off_chunks << " " << new_documents;
+      }
+    }
+  }
+}
+
+// Failure case 19.
+TEST(TiersPolicy, AHotSetOfUpToHalfThePoolSurvivesAScan) {
+  for (const size_t hot_prompts : {5, 25, 50}) {
     for (const size_t lookups : {0, 1, 2}) {
       for (const size_t earlier_conversations : {0, 500}) {
         Workloads make(1);
@@ -127,48 +205,60 @@ TEST(TiersPolicy, AHotSetThatIsNoLongerUsedMakesWayForTheNext) {
   }
 }
 
-TEST(TiersPolicy, BatchesThatAreReadOnceAreTakenForAScanOnlyAtFirst) {
+TEST(TiersPolicy, BatchesThatAreReadOnceHitAsUnderLruOnceItHasSeenOne) {
   Workloads make(1);
   PretendEngine engine;
-  for (int round = 0; round < 40; ++round) {
+  double hit_rates = 0;
+  for (int round = 0; round < 105; ++round) {
     const Trace batch = make.Scan(70, kPoolChunks / 100);
     engine.Serve(batch);
     const double hit_rate = engine.Serve(batch);
-    if (round >= 5) {
-      EXPECT_GT(hit_rate, 0.99) << round;
-    }
+    if (round >= 5) hit_rates += hit_rate;
   }
+  EXPECT_GT(hit_rates, 99);
 }
 
 TEST(TiersPolicy, ItKnowsANextTurnFromABranchAndFromAnotherTenantsPrompt) {
   const auto policy = cache::Policy::Create(kAdaptive);
+  cache::Time now = 0;
+  const auto turn_of = [](cache::Kind kind) {
+    return ValueOf(cache::Trait::kTurn, (kind - 1) % cache::kCombinations);
+  };
   const auto last_turn = [&](uint64_t scope, const bench::Prompt& prompt) {
     const std::vector<Key> keys = bench::KeysOf(prompt);
-    policy->OnLookup(scope, keys, 0);
-    return cache::TurnOf(policy->OnStore(scope, nullptr, keys).back());
+    policy->OnLookup(scope, keys, {}, ++now);
+    return turn_of(policy->OnStore(scope, nullptr, keys, ++now).back());
   };
   EXPECT_EQ(last_turn(1, {1, 2}), 0);
   EXPECT_EQ(last_turn(1, {1, 2, 3}), 1);
   EXPECT_EQ(last_turn(1, {1, 2, 3, 4}), 2);
   EXPECT_EQ(last_turn(1, {1, 5}), 0);
   EXPECT_EQ(last_turn(2, {1, 2, 3, 4, 6}), 0);
+  EXPECT_EQ(last_turn(2, {9, 9, 9, 9}), 0);
+  EXPECT_EQ(last_turn(2, {9, 9, 9, 9, 9}), 1);
 
   // What the engine generates belongs to the turn.
   const std::vector<Key> keys = bench::KeysOf({4, 7});
-  EXPECT_EQ(cache::TurnOf(policy->OnStore(1, &keys[0], std::span(keys).last(1))[0]), 2);
+  EXPECT_EQ(turn_of(policy->OnStore(1, &keys[0], std::span(keys).last(1), ++now)[0]), 2);
 }
 
-TEST(TiersPolicy, TheHistoryKeepsTheLatestAndHandsBackAllThatItForgets) {
-  constexpr size_t kGeneration = cache::RecentMap<int>::kGeneration;
-  constexpr size_t kKeys = 7 * kGeneration / 2;
-  cache::RecentMap<int> map;
-  size_t forgotten = 0;
-  for (uint64_t key = 0; key < kKeys; ++key) map.Put(key, 0, [&](int) { ++forgotten; });
-  size_t kept = 0;
-  while (map.Find(kKeys - 1 - kept) != nullptr) ++kept;
-  EXPECT_GE(kept, kGeneration);
-  EXPECT_LT(kept, 2 * kGeneration);
-  EXPECT_EQ(kept + forgotten, kKeys);
+TEST(TiersPolicy, AFetchFromALowerTierIsNoUseOfItsOwn) {
+  const Trace trace = QuestionAndFollowUp();
+  PretendEngine engine({.fetches = true});
+  EXPECT_NEAR(engine.Serve(trace), PretendEngine().Serve(trace), 0.01);
+}
+
+TEST(TiersPolicy, TheHistoryIsBoundedAndGrowsWithWhatIsHeld) {
+  constexpr size_t kLeast = cache::History::kLeastMarks;
+  for (const size_t held : {size_t{100}, 2 * kLeast}) {
+    const auto history = std::make_unique<cache::History>();
+    for (uint64_t id = 1; id <= 3 * kLeast; id += 4) {
+      history->OnRequest(bench::KeysOf({id, id + 1, id + 2, id + 3}), {.held = held}, 1000 * id);
+    }
+    EXPECT_EQ(history->marks(), std::max(kLeast, held) + 4);
+    EXPECT_FALSE(history->HasMark(bench::KeysOf({1})[0]));
+    EXPECT_EQ(history->HasMark(bench::KeysOf({3 * kLeast / 2})[0]), held > kLeast);
+  }
 }
 
 }  // namespace

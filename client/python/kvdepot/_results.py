@@ -42,7 +42,7 @@ class Outcome:
     # For a store: what became of its objects, one for each chunk and transfer group.
     stored_objects: int
     present_objects: int  # Already cached.
-    skipped_objects: int  # A null block or a gap.
+    skipped_objects: int  # A null block or a gap, or declined by a full pool.
     shed_objects: int  # Dropped under overload.
 
 

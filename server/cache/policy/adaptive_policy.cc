@@ -9,165 +9,141 @@
 namespace kvdepot::cache {
 namespace {
 
-constexpr uint64_t kTicksPerEpoch = kTicksPerPool / ReuseModel::kEpochsPerPool;
+constexpr double kNever = std::numeric_limits<double>::infinity();
 
-// On a request's new chunks. A later prompt that leaves them halfway is still recognised.
-constexpr size_t kNewMarks = 4;
+// After so many pools with no first reuse, it is a scan. The scan then gets this share of the pool.
+constexpr double kScanPools = 0.25;
+constexpr double kScansShare = 0.5;
 
-// Short enough to notice a scan before it reaches a hot set that fills most of the pool.
-constexpr uint64_t kScanTicks = kTicksPerPool / 4;
-
-// A tenant with a small quota may evict sooner than this. Epochs are then too coarse to beat LRU.
-constexpr double kJudgedEpochs = 4;
-
-// After this, a request that has still stored nothing is taken to be gone.
-constexpr uint32_t kWaitingEpochs = ReuseModel::kEpochsPerPool;
-
+// Of a chunk in a scope. A collision could only misjudge an object.
 uint64_t IdOf(uint64_t scope, const Key& key) {
   const auto words = std::bit_cast<std::array<uint64_t, 2>>(key);
   return absl::HashOf(scope, words[0], words[1]);
 }
 
-std::vector<uint64_t> IdsOf(uint64_t scope, std::span<const Key> keys) {
-  std::vector<uint64_t> ids(keys.size());
-  std::ranges::transform(keys, ids.begin(), [&](const Key& key) { return IdOf(scope, key); });
-  return ids;
-}
-
 }  // namespace
 
-std::vector<Kind> AdaptivePolicy::OnLookup(uint64_t scope, std::span<const Key> keys, size_t hit) {
-  if (keys.empty() || (hit < keys.size() && IsRepeat(IdOf(scope, keys.back())))) return {};
-  const std::vector<Id> ids = IdsOf(scope, keys);
-  model_.CountRequest(ids.size());
+bool AdaptivePolicy::Scope::IsScanning() const {
+  // A batch that is stored first and read later looks the same, until it has cost hits.
+  return unreused > kScanPools && history.for_long().gain() > -0.005;
+}
 
-  size_t known = ids.size();
-  while (known > 0 && marks_.Find(ids[known - 1]) == nullptr) --known;
-  // A prompt that goes on where another ended is its next turn. One that branches off starts anew.
-  const Mark* const last = known > 0 ? marks_.Find(ids[known - 1]) : nullptr;
-  const size_t turn = last != nullptr && last->ends_prompt ? last->turn + 1 : 0;
-  const size_t new_chunks = ids.size() - std::max(known, hit);
+// Where recency is all there is to know, or the traffic has just changed, the estimates only add
+// noise. So the policy nears LRU as far as it fails to beat it. The more LRU misses, the more may
+// be gained, and the more it dares to try.
+double AdaptivePolicy::Scope::Caution() const {
+  constexpr double kWantedGain = 0.02;
+  constexpr double kStake = 0.01;  // Of what LRU misses.
+  constexpr double kSteepness = 80;
+  double shortfall = 0;
+  for (const History::Comparison& sums : {history.recently(), history.for_long()}) {
+    shortfall = std::max(shortfall, kWantedGain - sums.gain() - kStake * sums.possible_gain());
+  }
+  return std::exp(kSteepness * shortfall);
+}
 
+std::vector<Kind> AdaptivePolicy::OnLookup(uint64_t scope, std::span<const Key> keys,
+                                           const Found& found, Time now) {
+  Scope* const own = keys.empty() ? nullptr : Use(scope);
+  if (own == nullptr) return {};
+  // A request that has not been scheduled yet may ask again.
+  const Note* const last =
+      found.hit < keys.size() ? notes_.Find(IdOf(scope, keys.back())) : nullptr;
+  if (last != nullptr && !last->stored && stored_ - last->left_at < 1) return {};
+
+  const History::Request request = own->history.OnRequest(keys, found, now);
+  if (request.has_first_reuse) own->unreused = 0;
   std::vector<Kind> kinds;
-  const auto mark_reused = [&](size_t end, size_t uses) {
-    // What others use too does not share the fate of this request's new chunks.
-    MarkUpTo(end, ids, uses, KindOf(uses, uses > turn ? 0 : new_chunks), kinds);
-  };
-  for (size_t chunk = 0; chunk < known; ++chunk) {
-    const Mark* const mark = marks_.Find(ids[chunk]);
-    if (mark == nullptr) continue;
-    if (mark->turn == 0) OnSecondUse(*mark, chunk >= hit);
-    model_.Reused(mark->watch);
-    mark_reused(chunk + 1, mark->turn + 1);
-  }
-  if (hit > known) {
-    last_second_use_ = now_;
-    mark_reused(hit, std::max<size_t>(turn, 1));
-  }
-  MarkRest(ids, turn, KindOf(turn, new_chunks), kinds);
-
-  for (size_t chunk = hit; chunk < ids.size(); ++chunk) {
-    notes_.Put(ids[chunk], {.epoch = model_.epoch(), .kind = kinds[chunk]});
+  kinds.reserve(keys.size());
+  for (const Traits traits : request.traits) kinds.push_back(own->first_kind + traits);
+  for (size_t chunk = found.hit; chunk < keys.size(); ++chunk) {
+    notes_.Put(IdOf(scope, keys[chunk]), {stored_, kinds[chunk]});
   }
   return kinds;
 }
 
 std::vector<Kind> AdaptivePolicy::OnStore(uint64_t scope, const Key* parent,
-                                          std::span<const Key> keys) {
-  const std::vector<Id> ids = IdsOf(scope, keys);
-  size_t known = ids.size();
-  while (known > 0 && !notes_.Find(ids[known - 1]) && !marks_.Find(ids[known - 1])) --known;
+                                          std::span<const Key> keys, Time now) {
+  std::vector<Kind> kinds(keys.size(), kUnknownKind);
+  Scope* const own = Use(scope);
+  if (own == nullptr) return kinds;
+  const auto note_on = [&](const Key& key) { return notes_.Find(IdOf(scope, key)); };
+  size_t known = keys.size();
+  while (known > 0 && !note_on(keys[known - 1]) && !own->history.HasMark(keys[known - 1])) --known;
 
   // Chunks that no lookup named are the output of the request before them, or else a new prompt.
   const Key* const before = known > 0 ? &keys[known - 1] : parent;
-  const Note* const request = before != nullptr ? notes_.Find(IdOf(scope, *before)) : nullptr;
-  Kind kind = request != nullptr ? request->kind : KindOf(0, ids.size() - known);
-  std::vector<Kind> kinds(known);
-  if (request == nullptr && known < ids.size()) {
-    model_.CountRequest(ids.size());
-    MarkRest(ids, 0, kind, kinds);
+  const Note* const request = before != nullptr ? note_on(*before) : nullptr;
+  Kind kind = request != nullptr ? request->kind : kUnknownKind;
+  if (request == nullptr && known < keys.size()) {
+    kind = own->first_kind + own->history.OnNewPrompt(keys.subspan(known), now);
   }
-
-  kinds.resize(ids.size());
-  for (size_t chunk = ids.size(); chunk-- > 0;) {
-    if (Note* const note = notes_.Find(ids[chunk])) {
+  for (size_t chunk = keys.size(); chunk-- > 0;) {
+    if (Note* const note = note_on(keys[chunk])) {
       note->stored = true;
       kind = note->kind;
     } else if (chunk >= known) {
-      notes_.Put(ids[chunk], {.kind = kind, .stored = true});  // For the other ranks.
+      notes_.Put(IdOf(scope, keys[chunk]), {.kind = kind, .stored = true});  // For the other ranks.
     }
     kinds[chunk] = kind;
   }
   return kinds;
 }
 
-void AdaptivePolicy::Advance(uint64_t now) {
-  now_ = now;
-  model_.AdvanceTo(static_cast<uint32_t>(now / kTicksPerEpoch));
-}
-
-size_t AdaptivePolicy::Choose(std::span<const Candidate> candidates) const {
-  const auto oldest = std::ranges::max_element(candidates, {}, [this](const Candidate& candidate) {
-    return std::pair(AgeOf(candidate), ~candidate.last_use);
-  });
-  if (AgeOf(*oldest) < kJudgedEpochs) return oldest - candidates.begin();
-
-  std::tuple<double, double, uint64_t, size_t> least(INFINITY, 0, 0, 0);
-  for (const Candidate& candidate : candidates) {
-    double worth = model_.Worth(candidate.kind, AgeOf(candidate));
-    if (TurnOf(candidate.kind) == 0 && IsScanning()) worth = 0;
-    // Even while it may yet be a batch: a batch is read once, and a hot set again and again.
-    if (TurnOf(candidate.kind) >= 2 && MayBeScanning()) worth = std::numeric_limits<double>::max();
-    least = std::min(
-        least, {worth, -AgeOf(candidate), candidate.last_use, &candidate - candidates.data()});
+void AdaptivePolicy::OnPublish(uint64_t scope, const Shares& shares, Time now) {
+  constexpr double kResolution = kScansShare / 64;
+  stored_ += shares.of_pool;
+  for (const std::unique_ptr<Scope>& each : scopes_) {
+    auto& passes = each->recent_passes;
+    if (passes.empty() || each->passed >= passes.back().first + kResolution) {
+      passes.emplace_back(each->passed, now);
+    }
+    each->passed += each->id == scope ? shares.of_limit : shares.of_pool;
+    each->unreused += each->id == scope ? shares.of_limit : 0;
+    while (passes.size() > 1 && passes[1].first <= each->passed - kScansShare) passes.pop_front();
   }
-  return std::get<3>(least);
 }
 
-bool AdaptivePolicy::IsRepeat(Id last) {
-  const Note* const note = notes_.Find(last);
-  return note != nullptr && !note->stored && model_.epoch() - note->epoch < kWaitingEpochs;
-}
-
-void AdaptivePolicy::OnSecondUse(const Mark& mark, bool missed) {
-  // A batch that is stored first and read later looks like a scan, though LRU would keep it. Once
-  // that has cost a hit, the policy is patient for as long as batches come.
-  const bool ends_batch =
-      MayBeScanning() && model_.epoch() - mark.watch.epoch < ReuseModel::kEpochsPerPool;
-  if (ends_batch && (missed || now_ < patient_until_)) {
-    patient_until_ = now_ + ReuseModel::kHorizon * kTicksPerEpoch;
+size_t AdaptivePolicy::Choose(std::span<const Candidate> candidates, Time now) const {
+  const size_t oldest = Oldest(candidates, now);
+  std::tuple least(Priority(candidates[oldest], /*is_oldest=*/true, now), Time{0}, oldest);
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    const double value = Priority(candidates[i], /*is_oldest=*/false, now);
+    least = std::min(least, {value, candidates[i].last_use, i});
   }
-  last_second_use_ = now_;
+  return std::get<2>(least);
 }
 
-bool AdaptivePolicy::MayBeScanning() const { return now_ - last_second_use_ > kScanTicks; }
-
-bool AdaptivePolicy::IsScanning() const {
-  return now_ - last_second_use_ > (now_ < patient_until_ ? kTicksPerPool : kScanTicks);
-}
-
-double AdaptivePolicy::AgeOf(const Candidate& candidate) const {
-  return candidate.AgeAt(now_) / kTicksPerEpoch;
-}
-
-void AdaptivePolicy::MarkUpTo(size_t end, std::span<const Id> ids, size_t turn, Kind kind,
-                              std::vector<Kind>& kinds) {
-  // A scan says nothing about the new prompts that will come after it.
-  const size_t watched = turn == 0 && IsScanning() ? 0 : end - kinds.size();
-  const Mark mark{.watch = model_.Start(kind, watched),
-                  .turn = static_cast<uint16_t>(std::min<size_t>(turn, UINT16_MAX)),
-                  .ends_prompt = end == ids.size()};
-  marks_.Put(ids[end - 1], mark, [this](const Mark& old) { model_.Abandon(old.watch); });
-  kinds.resize(end, kind);
-}
-
-void AdaptivePolicy::MarkRest(std::span<const Id> ids, size_t turn, Kind kind,
-                              std::vector<Kind>& kinds) {
-  const size_t first = kinds.size();
-  for (size_t part = 1; part <= kNewMarks; ++part) {
-    const size_t end = first + (ids.size() - first) * part / kNewMarks;
-    if (end > kinds.size()) MarkUpTo(end, ids, turn, kind, kinds);
+double AdaptivePolicy::Priority(const Candidate& candidate, bool is_oldest, Time now) const {
+  // Of what nothing is known, only the oldest goes; but not before what a scan has left.
+  const double unknown = is_oldest ? std::numeric_limits<double>::min() : kNever;
+  if (candidate.kind == kUnknownKind) return unknown;
+  const Scope& scope = *scopes_[(candidate.kind - 1) / kCombinations];
+  const auto traits = static_cast<Traits>(candidate.kind - scope.first_kind);
+  if (ValueOf(Trait::kTurn, traits) == 0 && scope.IsScanning()) {
+    return candidate.last_use < scope.recent_passes.front().second ? 0 : kNever;
   }
+  const ReuseModel& model = scope.history.model();
+  if (!model.has_evidence()) return unknown;
+  return model.Worth(traits, now - candidate.last_use) / candidate.bias() *
+         (is_oldest ? 1 : scope.Caution());
+}
+
+AdaptivePolicy::Scope* AdaptivePolicy::Use(uint64_t id) {
+  auto scope = std::ranges::find(scopes_, id, &Scope::id);
+  if (scope == scopes_.end()) {
+    if (scopes_.size() < kMostScopes) {
+      scope = scopes_.emplace(scope);
+    } else {
+      scope = std::ranges::min_element(scopes_, {}, &Scope::last_use);
+      if (stored_ - (*scope)->last_use < 1) return nullptr;
+    }
+    *scope = std::make_unique<Scope>();
+    (*scope)->id = id;
+    (*scope)->first_kind = 1 + (scope - scopes_.begin()) * kCombinations;
+  }
+  (*scope)->last_use = stored_;
+  return scope->get();
 }
 
 }  // namespace kvdepot::cache

@@ -5,25 +5,20 @@
 namespace kvdepot::cache {
 namespace {
 
-// With only one kind, the least recently used object goes.
 class LruPolicy final : public Policy {
  public:
   std::vector<Kind> OnLookup(uint64_t /*scope*/, std::span<const Key> /*keys*/,
-                             size_t /*hit*/) override {
+                             const Found& /*found*/, Time /*now*/) override {
     return {};
   }
-  std::vector<Kind> OnStore(uint64_t /*scope*/, const Key* /*parent*/,
-                            std::span<const Key> keys) override {
-    return std::vector<Kind>(keys.size());
+  std::vector<Kind> OnStore(uint64_t /*scope*/, const Key* /*parent*/, std::span<const Key> keys,
+                            Time /*now*/) override {
+    return std::vector<Kind>(keys.size(), kUnknownKind);
   }
-  void Advance(uint64_t now) override { now_ = now; }
-  size_t Choose(std::span<const Candidate> candidates) const override {
-    const auto age = [this](const Candidate& candidate) { return candidate.AgeAt(now_); };
-    return std::ranges::max_element(candidates, {}, age) - candidates.begin();
+  void OnPublish(uint64_t /*scope*/, const Shares& /*shares*/, Time /*now*/) override {}
+  size_t Choose(std::span<const Candidate> candidates, Time now) const override {
+    return Oldest(candidates, now);
   }
-
- private:
-  uint64_t now_ = 0;
 };
 
 }  // namespace
@@ -31,6 +26,14 @@ class LruPolicy final : public Policy {
 std::unique_ptr<Policy> Policy::Create(Name name) {
   if (name == Name::kLru) return std::make_unique<LruPolicy>();
   return std::make_unique<AdaptivePolicy>();
+}
+
+size_t Policy::Oldest(std::span<const Candidate> candidates, Time now) {
+  const auto age = [now](const Candidate& candidate) {
+    return std::pair(static_cast<double>(now - candidate.last_use) * candidate.bias(),
+                     now - candidate.last_use);
+  };
+  return std::ranges::max_element(candidates, {}, age) - candidates.begin();
 }
 
 }  // namespace kvdepot::cache

@@ -21,16 +21,10 @@ class RecentMap {
     return found == old_.end() ? nullptr : &found->second;
   }
 
-  // Calls forget(value) for those that make way.
-  void Put(uint64_t key, const Value& value, auto forget) {
+  void Put(uint64_t key, const Value& value) {
     old_.erase(key);
     young_.insert_or_assign(key, value);
-    if (young_.size() < kGeneration) return;
-    for (const auto& entry : old_) forget(entry.second);
-    old_ = std::exchange(young_, {});
-  }
-  void Put(uint64_t key, const Value& value) {
-    Put(key, value, [](const Value&) {});
+    if (young_.size() >= kGeneration) old_ = std::exchange(young_, {});
   }
 
  private:

@@ -1,6 +1,9 @@
 #include "server/cache/policy/reuse_model.h"
 
 #include <cmath>
+#include <functional>
+#include <numeric>
+#include <vector>
 
 namespace kvdepot::cache {
 namespace {
@@ -8,155 +11,150 @@ namespace {
 constexpr size_t kBins = ReuseModel::kBins;
 using Bins = std::array<double, kBins>;
 
-// Evidence lasts this many requests, or a pool's worth of stores if that is longer.
-constexpr double kMemoryRequests = 2048;
+constexpr double kMillisecond = 1e6;
+constexpr size_t kRequestsPerUpdate = 32;
+constexpr double kMemoryRequests = 4096;  // Evidence fades over so many.
+constexpr double kDoubt = 16;  // So many requests weigh as much as the estimate that they correct.
 
-// How many reused requests weigh as much as the estimate that they correct. The narrower the claim,
-// the more it takes.
-constexpr double kDoubtOfAge = 2;
-constexpr double kDoubtOfKind = 4;
-constexpr double kDoubtOfKindAtAge = 16;
+const std::array<double, kBins + 1> kStarts = [] {
+  std::array<double, kBins + 1> starts{};
+  for (size_t bin = 1; bin <= kBins; ++bin) starts[bin] = kMillisecond * std::exp2(0.5 * bin);
+  return starts;
+}();
 
-// The bins start at ages 0, 1, 2, 3, 4, 6, 8, 12 and so on.
-constexpr uint32_t StartOf(size_t bin) { return bin < 2 ? bin : (2 + bin % 2) << (bin / 2 - 1); }
-constexpr uint32_t WidthOf(size_t bin) { return StartOf(bin + 1) - StartOf(bin); }
-constexpr size_t BinOf(uint32_t age) {
-  const size_t bits = std::bit_width(age);
-  return age < 2 ? age : 2 * (bits - 1) + (age >> (bits - 2)) % 2;
+// Each bin with its neighbours, which count half as much for each step away.
+Bins Smoothed(const Bins& bins) {
+  Bins sums{};
+  for (size_t bin = 0; bin < kBins; ++bin) {
+    sums[bin] += bins[bin];
+    for (size_t step = 1; step <= 2 && bin + step < kBins; ++step) {
+      sums[bin] += bins[bin + step] / (2.0 * step);
+      sums[bin + step] += bins[bin] / (2.0 * step);
+    }
+  }
+  return sums;
 }
-static_assert(StartOf(kBins) == ReuseModel::kHorizon && BinOf(StartOf(kBins) - 1) == kBins - 1);
 
-// Before any evidence: reuse falls off with age, and what has come back is likelier to do so again.
-double PriorRate(Kind kind, size_t bin) {
-  return (TurnOf(kind) == 0 ? 0.4 : 0.6) / (StartOf(bin) + StartOf(bin + 1));
-}
-
-// Sets the reuse that was seen against what an estimate expected.
-struct Comparison {
-  double seen = 0;
-  double expected = 0;
-
-  double Correction(double doubt) const { return (seen + doubt) / (expected + doubt); }
-};
-
-// The most hits for each epoch of keeping, over all the ages up to which a chunk could be kept.
+// The most hits for the time of keeping, over all the ages up to which a chunk could be kept.
 // Looking ahead matters: a conversation is seldom continued at once.
 Bins WorthByAge(const Bins& rates) {
-  Bins reused{};  // The share of those that enter the bin.
-  for (size_t bin = 1; bin < kBins; ++bin) reused[bin] = -std::expm1(-rates[bin] * WidthOf(bin));
-
+  // Keeping through a stretch of bins, for a chunk that enters it.
+  struct Stretch {
+    double hits;
+    double time;
+  };
   Bins worth{};
-  for (size_t from = 1; from < kBins; ++from) {
-    double hits = 0;
-    double kept = 0;
-    for (size_t bin = from; bin < kBins; ++bin) {
-      const double more = (1 - hits) * reused[bin];
-      hits += more;
-      kept += more / rates[bin];
-      worth[from] = std::max(worth[from], hits / kept);
+  std::vector<Stretch> later;  // The nearest is last, and has the best rate of hits.
+  for (size_t bin = kBins; bin-- > 0;) {
+    const double hits = -std::expm1(-rates[bin] * (kStarts[bin + 1] - kStarts[bin]));
+    Stretch best{hits, hits / rates[bin]};
+    for (; !later.empty() && later.back().hits * best.time > best.hits * later.back().time;
+         later.pop_back()) {
+      best.time += (1 - best.hits) * later.back().time;
+      best.hits += (1 - best.hits) * later.back().hits;
     }
-    // The oldest of a kind stands for all of it, and the young had to be kept to grow old.
-    if (from > 1) worth[from] = std::min(worth[from], worth[from - 1]);
+    later.push_back(best);
+    worth[bin] = best.hits / best.time;
   }
-  worth[0] = worth[1];
   return worth;
 }
 
 }  // namespace
 
-void ReuseModel::AdvanceTo(uint32_t epoch) {
-  if (epoch == epoch_) return;
-  while (epoch_ != epoch) EndEpoch();
-  Learn();
-}
+Time ReuseModel::StartOf(size_t bin) { return static_cast<Time>(kStarts[bin]); }
 
-void ReuseModel::CountRequest(size_t chunks) {
-  ++requests_in_epoch_;
+void ReuseModel::CountRequest(size_t chunks, Time now) {
   ++requests_;
   requested_chunks_ += chunks;
+  if (++requests_since_ == kRequestsPerUpdate) Learn(now);
 }
 
-ReuseModel::Watch ReuseModel::Start(Kind kind, uint32_t chunks) {
-  watched_[epoch_ % kHorizon][kind] += chunks;
-  return {epoch_, chunks, kind};
+void ReuseModel::Change(const Group& group, double chunks, Time time) {
+  waiting_[group.traits][group.bin] += chunks;
+  waited_[group.traits][group.bin] += chunks * static_cast<int64_t>(learnt_at_ - time);
 }
 
-void ReuseModel::Reused(const Watch& watch) {
-  const uint32_t age = epoch_ - watch.epoch;
-  if (age < kHorizon) reused_[watch.kind][BinOf(age)] += watch.chunks;
-  Abandon(watch);
+double ReuseModel::Worth(Traits traits, Time age) const {
+  const auto at = static_cast<double>(age);
+  const size_t next = std::ranges::upper_bound(kStarts, at) - kStarts.begin();
+  if (next >= kBins) return 0;
+  return std::lerp(worth_[traits][next - 1], worth_[traits][next],
+                   (at - kStarts[next - 1]) / (kStarts[next] - kStarts[next - 1]));
 }
 
-void ReuseModel::Abandon(const Watch& watch) {
-  if (epoch_ - watch.epoch < kHorizon) watched_[watch.epoch % kHorizon][watch.kind] -= watch.chunks;
-}
-
-double ReuseModel::Worth(Kind kind, double age) const {
-  if (age >= kHorizon) return 0;
-  const size_t bin = BinOf(static_cast<uint32_t>(age));
-  const double next = bin + 1 < kBins ? worth_[kind][bin + 1] : 0;
-  return std::lerp(worth_[kind][bin], next, (age - StartOf(bin)) / WidthOf(bin));
-}
-
-void ReuseModel::EndEpoch() {
-  const double fade = 1 - std::min(1.0 / kEpochsPerPool, requests_in_epoch_ / kMemoryRequests);
-  requests_in_epoch_ = 0;
+void ReuseModel::Learn(Time now) {
+  const double fade = 1 - kRequestsPerUpdate / kMemoryRequests;
   requests_ *= fade;
   requested_chunks_ *= fade;
-  for (uint32_t age = 0; age < kHorizon; ++age) {
-    const auto& waiting = watched_[(epoch_ - age) % kHorizon];
-    for (Kind kind = 0; kind < kKinds; ++kind) waited_[kind][BinOf(age)] += waiting[kind];
-  }
-  for (Table* table : {&reused_, &waited_}) {
-    for (Bins& bins : *table) {
-      for (double& evidence : bins) evidence *= fade;
+  double reused = 0;
+  for (size_t traits = 0; traits < kCombinations; ++traits) {
+    for (size_t bin = 0; bin < kBins; ++bin) {
+      double& waited = waited_[traits][bin];
+      waited = fade * std::max(0.0, waited + waiting_[traits][bin] * (now - learnt_at_));
+      reused += reused_[traits][bin] *= fade;
     }
   }
-  watched_[++epoch_ % kHorizon] = {};
+  learnt_at_ = now;
+  requests_since_ = 0;
+  has_evidence_ = reused >= kDoubt * request_chunks();
+  if (!has_evidence_) return;
+
+  // One combination at one age has too few requests to go by. So the estimate starts from all
+  // requests together, and ever smaller classes correct it as far as their evidence carries.
+  Table& rates = worth_;
+  EstimateByAge(rates);
+  for (const bool by_age : {false, true}) {
+    for (const Trait trait : kTraits) Correct(rates, std::bind_front(ValueOf, trait), by_age);
+  }
+  Correct(rates, std::identity(), /*by_age=*/true);
+  std::ranges::transform(rates, worth_.begin(), WorthByAge);
 }
 
-void ReuseModel::Learn() { std::ranges::transform(EstimateRates(), worth_.begin(), WorthByAge); }
-
-// One kind at one age has too few requests to go by. So the estimate starts from all kinds
-// together, and ever smaller groups correct it as far as their evidence carries. The first epoch is
-// left out: what all prompts share is reused there, and would drown the rest.
-ReuseModel::Table ReuseModel::EstimateRates() const {
-  const double request = requests_ > 0 ? requested_chunks_ / requests_ : 1;
-  Table rates{};
-  double level = 1;  // Carries over to the ages that nothing has reached yet.
-  for (size_t bin = 1; bin < kBins; ++bin) {
-    Comparison all;
-    for (Kind kind = 0; kind < kKinds; ++kind) {
-      all.seen += reused_[kind][bin];
-      all.expected += waited_[kind][bin] * level * PriorRate(kind, bin);
+// Where evidence is thin, the rate falls in inverse proportion to age, which is the order of LRU.
+void ReuseModel::EstimateByAge(Table& rates) const {
+  constexpr double kLeastLevel = 1e-9;
+  const double doubt = kDoubt * request_chunks();
+  double level = kLeastLevel;  // The rate times the age.
+  for (size_t bin = 0; bin < kBins; ++bin) {
+    const double age = std::midpoint(kStarts[bin], kStarts[bin + 1]);
+    double reused = 0;
+    double waited = 0;
+    for (size_t traits = 0; traits < kCombinations; ++traits) {
+      reused += reused_[traits][bin];
+      waited += waited_[traits][bin];
     }
-    level *= all.Correction(kDoubtOfAge * request);
-    for (Kind kind = 0; kind < kKinds; ++kind) rates[kind][bin] = level * PriorRate(kind, bin);
+    level = std::max((reused + doubt * level) / (waited / age + doubt), kLeastLevel);
+    for (Bins& bins : rates) bins[bin] = level / age;
   }
+}
 
-  const auto correct_groups = [&](auto group_of) {
-    std::array<Comparison, kKinds> groups{};
-    for (Kind kind = 0; kind < kKinds; ++kind) {
-      for (size_t bin = 1; bin < kBins; ++bin) {
-        groups[group_of(kind)].seen += reused_[kind][bin];
-        groups[group_of(kind)].expected += waited_[kind][bin] * rates[kind][bin];
+template <typename ClassOf>
+void ReuseModel::Correct(Table& rates, ClassOf class_of, bool by_age) const {
+  const size_t classes = class_of(kCombinations - 1) + 1;
+  std::vector<Bins> seen(classes);
+  std::vector<Bins> expected(classes);
+  for (size_t traits = 0; traits < kCombinations; ++traits) {
+    for (size_t bin = 0; bin < kBins; ++bin) {
+      seen[class_of(traits)][bin] += reused_[traits][bin];
+      expected[class_of(traits)][bin] += waited_[traits][bin] * rates[traits][bin];
+    }
+  }
+  for (std::vector<Bins>* table : {&seen, &expected}) {
+    for (Bins& bins : *table) {
+      if (by_age) {
+        bins = Smoothed(bins);
+      } else {
+        bins.fill(std::reduce(bins.begin(), bins.end()));
       }
     }
-    for (Kind kind = 0; kind < kKinds; ++kind) {
-      const double correction = groups[group_of(kind)].Correction(kDoubtOfKind * request);
-      for (double& rate : rates[kind]) rate *= correction;
-    }
-  };
-  correct_groups(TurnOf);
-  correct_groups(SizeOf);
-
-  for (Kind kind = 0; kind < kKinds; ++kind) {
-    for (size_t bin = 1; bin < kBins; ++bin) {
-      const Comparison one{reused_[kind][bin], waited_[kind][bin] * rates[kind][bin]};
-      rates[kind][bin] *= one.Correction(kDoubtOfKindAtAge * request);
+  }
+  const double doubt = kDoubt * request_chunks();
+  for (size_t traits = 0; traits < kCombinations; ++traits) {
+    for (size_t bin = 0; bin < kBins; ++bin) {
+      rates[traits][bin] *=
+          (seen[class_of(traits)][bin] + doubt) / (expected[class_of(traits)][bin] + doubt);
     }
   }
-  return rates;
 }
 
 }  // namespace kvdepot::cache

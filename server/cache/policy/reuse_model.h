@@ -2,59 +2,64 @@
 
 #include <array>
 
-#include "server/cache/policy/kind.h"
+#include "server/cache/policy/policy.h"
+#include "server/cache/policy/traits.h"
 
 namespace kvdepot::cache {
 
-// Learns how soon chunks of each kind are used again, cached or not, and from that what it is worth
-// to keep them. Time passes in epochs. Not thread-safe.
+// Learns how soon chunks with each combination of traits are used again, cached or not, and from
+// that what it is worth to keep them. It is a life table: for each bin of age, it sets the chunks
+// that came back against the time that chunks waited there. So those that are still awaited count
+// as evidence too. Not thread-safe.
 class ReuseModel {
  public:
-  static constexpr uint32_t kEpochsPerPool = 16;
-  static constexpr uint32_t kHorizon = 16 * kEpochsPerPool;  // Nothing older is worth anything.
-  static constexpr size_t kBins = 16;                        // Of age: two for each doubling.
+  static constexpr size_t kBins = 56;  // Two for each doubling, from a millisecond to three days.
+  static Time StartOf(size_t bin);
 
-  // Chunks that were used together, and are watched for their next use.
-  struct Watch {
-    uint32_t epoch = 0;
+  // Chunks that were used together, and wait for their next use.
+  struct Group {
     uint32_t chunks = 0;
-    Kind kind = 0;
+    Traits traits = 0;
+    uint8_t bin = 0;  // Of their age.
   };
 
-  ReuseModel() { Learn(); }
-
-  uint32_t epoch() const { return epoch_; }
-  void AdvanceTo(uint32_t epoch);
-
   // Evidence is weighed in requests, since the chunks of one share their fate.
-  void CountRequest(size_t chunks);
+  void CountRequest(size_t chunks, Time now);
 
-  // A watch ends at most once: by a use, or because it can no longer be followed.
-  Watch Start(Kind kind, uint32_t chunks);
-  void Reused(const Watch& watch);
-  void Abandon(const Watch& watch);
+  // Each Enter is followed by one Leave, at the times at which these things happened.
+  void Enter(const Group& group, Time time) { Change(group, group.chunks, time); }
+  void Leave(const Group& group, Time time) { Change(group, -1.0 * group.chunks, time); }
+  void CountReuse(const Group& group) { reused_[group.traits][group.bin] += group.chunks; }
 
-  // The hits to expect for each epoch that a chunk is kept. It never rises with age.
-  double Worth(Kind kind, double age) const;
+  // Until enough has come back, Worth means nothing.
+  bool has_evidence() const { return has_evidence_; }
+  // The hits to expect for each nanosecond that a chunk is kept. It rises with age while the chunk
+  // nears the time at which such chunks come back.
+  double Worth(Traits traits, Time age) const;
 
  private:
-  using Table = std::array<std::array<double, kBins>, kKinds>;
+  using Bins = std::array<double, kBins>;
+  using Table = std::array<Bins, kCombinations>;
 
-  void EndEpoch();
-  void Learn();
-  // The rate at which chunks that have reached an age are reused.
-  Table EstimateRates() const;
+  void Change(const Group& group, double chunks, Time time);
+  void Learn(Time now);
+  // These fill `rates` with the rate at which chunks that have reached an age are reused.
+  void EstimateByAge(Table& rates) const;
+  template <typename ClassOf>
+  void Correct(Table& rates, ClassOf class_of, bool by_age) const;
+  double request_chunks() const { return requested_chunks_ / requests_; }
 
-  uint32_t epoch_ = 0;
-  uint64_t requests_in_epoch_ = 0;
-  std::array<std::array<uint64_t, kKinds>, kHorizon> watched_{};  // Chunks, in a ring by epoch.
+  Time learnt_at_ = 0;
+  size_t requests_since_ = 0;
+  Table waiting_{};  // Chunks.
 
   // The evidence, which fades.
   double requests_ = 0;
   double requested_chunks_ = 0;
   Table reused_{};  // Chunks.
-  Table waited_{};  // Chunks times epochs.
+  Table waited_{};  // Chunks times nanoseconds, but for `waiting_` times those since `learnt_at_`.
 
+  bool has_evidence_ = false;
   Table worth_{};  // At the start of each bin.
 };
 

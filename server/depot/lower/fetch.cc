@@ -17,7 +17,8 @@ Fetch::Fetch(cache::Cache& cache, std::span<const std::unique_ptr<LowerTier>> ti
 
 bool Fetch::Survey() {
   // First, so that a purge which comes after we have the generations also stops the writer.
-  writer_.emplace(cache_, request_.spaces, cache::Chain{.keys = keys(), .ends_request = true},
+  writer_.emplace(cache_, request_.spaces,
+                  cache::Chain{.keys = keys(), .ends_request = true, .is_fetched = true},
                   memory::kAnyNode);
   for (const std::unique_ptr<LowerTier>& tier : tiers_) {
     stamps_.push_back(tier->generations().Find(request_.spaces.front().name_space));
@@ -159,6 +160,11 @@ std::vector<cache::Writer::Reservation> Fetch::Fill(std::vector<cache::Writer::R
   // A chunk is linked to its parent as it is published.
   std::ranges::stable_sort(filled, {}, &cache::Writer::Reservation::chunk);
   return filled;
+}
+
+uint32_t Fetch::host_hit() const {
+  const auto read = std::ranges::find_if(read_from_, [](Source source) { return source != kHost; });
+  return read == read_from_.end() ? UINT32_MAX : read - read_from_.begin();
 }
 
 void Fetch::CountHit(uint32_t chunks, uint32_t chunk_tokens) const {

@@ -28,6 +28,9 @@ class Fetch {
   // Credits each tier with the chunks of the final hit that it was the farthest source of.
   void CountHit(uint32_t chunks, uint32_t chunk_tokens) const;
 
+  // The first chunk that has been read from a tier; beyond the keys if none has.
+  uint32_t host_hit() const;
+
   const std::vector<Key>& keys() const { return request_.keys; }
   absl::Time deadline() const { return request_.deadline; }
   size_t objects() const { return request_.keys.size() * request_.spaces.size(); }

@@ -27,7 +27,7 @@ struct Outcome {
   // For a store: what became of its objects, one for each chunk and transfer group.
   uint32_t stored_objects = 0;
   uint32_t present_objects = 0;  // Already cached.
-  uint32_t skipped_objects = 0;  // A null block or a gap.
+  uint32_t skipped_objects = 0;  // A null block or a gap, or declined by a full pool.
   uint32_t shed_objects = 0;     // Dropped under overload.
 };
 
