@@ -5,6 +5,7 @@
 #include <map>
 #include <sstream>
 
+#include "tests/sanitizers/skip.h"
 #include "tests/support/checks.h"
 #include "tests/support/programs.h"
 #include "tests/support/workloads.h"
@@ -110,41 +111,37 @@ TEST(TiersHitRate, ALoopOverAlmostTwoPoolsHitsMoreThanAThird) {
 
 // docs/eviction.md says where these come from. The figures of LRU are those of their README.
 struct RealTrace {
-  struct Row {
-    size_t capacity;
-    double lru;
-    double least_ratio;
-  };
-  const char* file;
-  std::vector<Row> rows;
+  std::string file;
+  size_t capacity;
+  double lru;
+  double least_ratio;
 };
 void PrintTo(const RealTrace& trace, std::ostream* out) {
-  *out << std::string_view(trace.file).substr(0, std::string_view(trace.file).find('.'));
+  *out << trace.file.substr(0, trace.file.find('.')) << "_" << trace.capacity;
 }
 
 class TiersRealTrace : public testing::TestWithParam<RealTrace> {};
-INSTANTIATE_TEST_SUITE_P(
-    , TiersRealTrace,
-    testing::Values(
-        RealTrace{
-            "conversation.jsonl",
-            {{2000, 0.057, 1.85}, {4000, 0.096, 1.6}, {8000, 0.188, 0.99}, {16000, 0.271, 0.99}}},
-        RealTrace{
-            "agents.jsonl.xz",
-            {{1000, 0.174, 1.7}, {2000, 0.283, 1.55}, {4000, 0.522, 1.2}, {8000, 0.807, 0.99}}}),
-    testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, TiersRealTrace,
+                         testing::Values(RealTrace{"conversation.jsonl", 2000, 0.057, 1.85},
+                                         RealTrace{"conversation.jsonl", 4000, 0.096, 1.6},
+                                         RealTrace{"conversation.jsonl", 8000, 0.188, 0.99},
+                                         RealTrace{"conversation.jsonl", 16000, 0.271, 0.99},
+                                         RealTrace{"agents.jsonl.xz", 1000, 0.174, 1.7},
+                                         RealTrace{"agents.jsonl.xz", 2000, 0.283, 1.55},
+                                         RealTrace{"agents.jsonl.xz", 4000, 0.522, 1.2},
+                                         RealTrace{"agents.jsonl.xz", 8000, 0.807, 0.99}),
+                         testing::PrintToStringParamName());
 
 TEST_P(TiersRealTrace, LruMatchesTheReferenceAndTheAdaptivePolicyHitsMore) {
-  const auto path =
-      std::filesystem::path(KVDEPOT_SOURCE_DIR) / "../shared/traces" / GetParam().file;
+  SKIP_UNDER_SANITIZER("it would take minutes, and the generated workloads run the same code");
+  const auto& [file, capacity, expected_lru, least_ratio] = GetParam();
+  const auto path = std::filesystem::path(KVDEPOT_SOURCE_DIR) / "../shared/traces" / file;
   if (!exists(path)) GTEST_SKIP() << "needs " << path.lexically_normal();
   std::istringstream text(RunScript(R"(xz -dcf "$1")", {path}).output);
   const Trace trace = Must(bench::ReadTrace(text, 512));
-  for (const auto& [capacity, expected_lru, least_ratio] : GetParam().rows) {
-    const double lru = HitRate(trace, capacity, kLru);
-    EXPECT_NEAR(lru, expected_lru, 0.003) << capacity;
-    EXPECT_GE(HitRate(trace, capacity, kAdaptive), least_ratio * lru) << capacity;
-  }
+  const double lru = HitRate(trace, capacity, kLru);
+  EXPECT_NEAR(lru, expected_lru, 0.003);
+  EXPECT_GE(HitRate(trace, capacity, kAdaptive), least_ratio * lru);
 }
 
 }  // namespace

@@ -134,9 +134,10 @@ void ReuseModel::Correct(Table& rates, ClassOf class_of, bool by_age) const {
   std::vector<Bins> seen(classes);
   std::vector<Bins> expected(classes);
   for (size_t traits = 0; traits < kCombinations; ++traits) {
+    const size_t own = class_of(traits);
     for (size_t bin = 0; bin < kBins; ++bin) {
-      seen[class_of(traits)][bin] += reused_[traits][bin];
-      expected[class_of(traits)][bin] += waited_[traits][bin] * rates[traits][bin];
+      seen[own][bin] += reused_[traits][bin];
+      expected[own][bin] += waited_[traits][bin] * rates[traits][bin];
     }
   }
   for (std::vector<Bins>* table : {&seen, &expected}) {
@@ -150,9 +151,9 @@ void ReuseModel::Correct(Table& rates, ClassOf class_of, bool by_age) const {
   }
   const double doubt = kDoubt * request_chunks();
   for (size_t traits = 0; traits < kCombinations; ++traits) {
+    const size_t own = class_of(traits);
     for (size_t bin = 0; bin < kBins; ++bin) {
-      rates[traits][bin] *=
-          (seen[class_of(traits)][bin] + doubt) / (expected[class_of(traits)][bin] + doubt);
+      rates[traits][bin] *= (seen[own][bin] + doubt) / (expected[own][bin] + doubt);
     }
   }
 }
