@@ -17,7 +17,7 @@ struct Link {
   std::string attachment;
   std::shared_ptr<const DaemonProcess> daemon;
   std::optional<DaemonInfo> info;
-  std::atomic<bool> stalled = false;    // The daemon has missed a deadline, and not answered since.
+  std::atomic<bool> stalled = false;  // The daemon has missed a deadline, and not answered since.
 };
 
 // Keeps a client attached: whenever it is not, it tries again. Thread-safe.

@@ -18,6 +18,7 @@ void Admission::Withdraw() {
 }
 
 bool Admission::Admits(uint64_t bytes, Kind kind) {
+  cache_.mutex_.AssertHeld();
   if (!cache_.options_.may_decline) return true;
   const auto needs = [this](const Object& object) { return IsOfThisPrompt(object); };
   const EvictionOrder::Newcomer newcomer{LacksParent() ? std::nullopt : std::optional(kind), needs};

@@ -20,7 +20,7 @@ class Admission {
   void Withdraw();
 
   // For the next batch, which takes `bytes`. Once false, always false.
-  bool Admits(uint64_t bytes, Kind kind) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  bool Admits(uint64_t bytes, Kind kind);
 
  private:
   bool LacksParent() const;

@@ -166,12 +166,12 @@ absl::Status HostPool::Resize(uint64_t bytes) {
   std::vector<uint32_t> leaving;
   {
     const absl::MutexLock lock(&mutex_);
-    for (auto entry = segments_.rbegin(); entry != segments_.rend(); ++entry) {
-      const uint64_t size = entry->second.segment.memory().size();
-      mapped += size;
-      if (entry->second.retired || staying <= bytes) continue;
-      staying -= size;
-      leaving.push_back(entry->first);
+    for (auto next = segments_.end(); next != segments_.begin();) {
+      const auto& [number, entry] = *--next;
+      mapped += entry.segment.memory().size();
+      if (entry.retired || staying <= bytes) continue;
+      staying -= entry.segment.memory().size();
+      leaving.push_back(number);
     }
   }
   if (folder_) KVD_RETURN_IF_ERROR(folder_->CheckRoom(mapped + bytes - staying));

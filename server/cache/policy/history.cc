@@ -37,7 +37,8 @@ class History::Marker {
       if (end > done()) MarkUpTo(end, turn, traits);
     }
     // LRU drops a prompt's tail before its head.
-    for (auto mark = marks_.rbegin(); mark != marks_.rend(); ++mark) history.Add(*mark);
+    std::ranges::reverse(marks_);
+    for (const Mark& mark : marks_) history.Add(mark);
     return std::move(traits_);
   }
 
