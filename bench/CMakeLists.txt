@@ -1,15 +1,11 @@
-kvdepot_library(replay
-  SOURCES replay/replay.cc replay/trace.cc
-  LINKS kvdepot_cache nlohmann_json::nlohmann_json)
-
 kvdepot_library(bench
   SOURCES transfer/command.cc transfer/cpu_machine.cc transfer/latency.cc transfer/overlap.cc
           transfer/testbed.cc transfer/trial.cc lookup/busy_engine.cc lookup/command.cc scale.cc
-          start.cc replay/command.cc
+          restart.cc start.cc request.cc sizing.cc
   CUDA_SOURCES kernels/baselines.cu kernels/cache_trial.cc kernels/command.cc kernels/merge_trial.cc
                kernels/rig.cc transfer/busy_kernel.cu transfer/gpu_machine.cc
   NO_CUDA_SOURCES no_gpu.cc
-  LINKS kvdepot_harness kvdepot_health_proto kvdepot_kernels kvdepot_replay CLI11::CLI11
+  LINKS kvdepot_harness kvdepot_health_proto kvdepot_kernels kvdepot_replay_command CLI11::CLI11
         nlohmann_json::nlohmann_json)
 add_subdirectory(tiers)
 add_subdirectory(soak)

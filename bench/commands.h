@@ -10,11 +10,14 @@ Command AddOverlap(CLI::App& parent);
 Command AddLookup(CLI::App& parent);
 Command AddScale(CLI::App& parent);
 Command AddStart(CLI::App& parent);
+Command AddRestart(CLI::App& parent);
 Command AddSoak(CLI::App& parent);
 Command AddSoakWorker(CLI::App& parent);
 Command AddKernels(CLI::App& parent);
-Command AddReplay(CLI::App& parent);
+Command AddSizing(CLI::App& parent);
+Command AddRequest(CLI::App& parent);
 Command AddDisk(CLI::App& parent);
 Command AddCluster(CLI::App& parent);
+Command AddFetch(CLI::App& parent);
 
 }  // namespace kvdepot::bench

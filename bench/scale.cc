@@ -69,7 +69,7 @@ absl::StatusOr<Cost> CostOf(const Workload& workload) {
               static_cast<double>(all.peak_bytes - idle.peak_bytes)};
 }
 
-absl::Status Compare(const std::string& name, Workload workload, size_t Workload::*size,
+absl::Status Compare(const std::string& name, Workload workload, size_t Workload::* size,
                      uint32_t rounds, nlohmann::ordered_json& figures) {
   Workload tenfold = workload;
   tenfold.*size *= 10;

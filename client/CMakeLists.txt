@@ -1,7 +1,7 @@
 kvdepot_library(client
   SOURCES cpp/admin.cc cpp/client.cc cpp/connection.cc cpp/control_block.cc
-          cpp/descriptor_channel.cc cpp/fork_guard.cc cpp/keys.cc cpp/operation.cc
-          cpp/registration.cc cpp/shared_memory.cc
+          cpp/descriptor_channel.cc cpp/fork_guard.cc cpp/keys.cc cpp/liveness.cc
+          cpp/operation.cc cpp/registration.cc cpp/shared_memory.cc
   CUDA_SOURCES cpp/gpu_export.cc
   NO_CUDA_SOURCES cpp/no_gpu_export.cc
   LINKS kvdepot_common kvdepot_proto absl::flat_hash_set absl::leak_check)
@@ -19,11 +19,12 @@ kvdepot_library(harness
 
 add_executable(kvdepot
   cli/common_options.cc cli/config.cc cli/controls.cc cli/demo.cc cli/demo_worker.cc cli/doctor.cc
-  cli/lists.cc cli/main.cc cli/offline_report.cc cli/output.cc cli/progress.cc cli/status.cc
-  cli/sweeps.cc cli/top.cc)
+  cli/explain.cc cli/help.cc cli/lists.cc cli/main.cc cli/names.cc cli/offline_report.cc
+  cli/output.cc cli/progress.cc cli/sizing.cc cli/status.cc cli/sweeps.cc cli/terminal.cc cli/top.cc)
 # It waits for people and for the daemon, and its libraries' templates are slow to optimise.
 target_compile_options(kvdepot PRIVATE -O0)
 target_link_libraries(kvdepot
-  PRIVATE kvdepot_harness kvdepot_warnings CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE kvdepot_harness kvdepot_replay_command kvdepot_warnings CLI11::CLI11
+          nlohmann_json::nlohmann_json)
 add_dependencies(kvdepot kvdepotd)
 install(TARGETS kvdepot COMPONENT programs)

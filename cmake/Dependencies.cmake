@@ -1,4 +1,4 @@
-# All from Debian 12 or Ubuntu 24.04; scripts/setup.sh lists the packages.
+# scripts/setup.sh lists Debian's packages for these.
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
@@ -7,11 +7,21 @@ find_package(CLI11 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
-find_package(Protobuf REQUIRED)
+# A current Protobuf needs its own description, which lists its dependencies. Debian's has none.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED)
+endif()
 find_package(gRPC REQUIRED)
 find_package(spdlog REQUIRED)
 pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET hiredis)
-pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+# Debian describes it to pkg-config, and conda-forge to CMake.
+pkg_check_modules(cpp_httplib IMPORTED_TARGET cpp-httplib)
+if(cpp_httplib_FOUND)
+  add_library(httplib::httplib ALIAS PkgConfig::cpp_httplib)
+else()
+  find_package(httplib REQUIRED)
+endif()
 pkg_check_modules(numa REQUIRED IMPORTED_TARGET numa)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing>=2.2)

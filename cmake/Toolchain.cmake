@@ -20,8 +20,14 @@ add_link_options(LINKER:--disable-new-dtags LINKER:--as-needed)
 
 set(KVDEPOT_HAS_CUDA ${KVDEPOT_CUDA})
 if(KVDEPOT_CUDA STREQUAL "AUTO")
-  find_package(CUDAToolkit 12.8 QUIET)
-  set(KVDEPOT_HAS_CUDA ${CUDAToolkit_FOUND})
+  find_package(CUDAToolkit QUIET)
+  set(KVDEPOT_HAS_CUDA ON)
+  if(NOT CUDAToolkit_FOUND OR CUDAToolkit_VERSION VERSION_LESS 12.8)
+    set(KVDEPOT_HAS_CUDA OFF)
+    message(WARNING "This build cannot use a GPU, since it needs the CUDA Toolkit 12.8 or later "
+      "(found: \"${CUDAToolkit_VERSION}\"). Set CUDAToolkit_ROOT to one, or run ./run with "
+      "KVDEPOT_CUDA=ON to fetch one. KVDEPOT_CUDA=OFF silences this.")
+  endif()
 endif()
 if(KVDEPOT_HAS_CUDA)
   find_package(CUDAToolkit 12.8 REQUIRED)
@@ -29,18 +35,16 @@ if(KVDEPOT_HAS_CUDA)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
   if(NOT CMAKE_CUDA_ARCHITECTURES)
-    # Ampere and Ada, Hopper, and PTX for all else from Turing on.
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
+    # Machine code for Ampere and Ada, Hopper, and both kinds of Blackwell. PTX for all else.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90 100-real 120-real)
   endif()
   enable_language(CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake learnt it in 3.25.2.
   set(CMAKE_CUDA_EXTENSIONS OFF)
-else()
-  message(STATUS "No CUDA Toolkit 12.8 or later: building for host memory only")
 endif()
 
-add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
 add_library(kvdepot_warnings INTERFACE)
 target_compile_options(kvdepot_warnings INTERFACE
@@ -48,6 +52,11 @@ target_compile_options(kvdepot_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>"
   "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>"
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  # The first has false alarms. Newer libraries deprecate calls for which Debian 12 has no successor.
+  target_compile_options(kvdepot_warnings INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference;-Wno-deprecated-declarations>")
+endif()
 if(KVDEPOT_WERROR)
   target_compile_options(kvdepot_warnings INTERFACE
     $<$<COMPILE_LANGUAGE:CXX>:-Werror> $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)

@@ -1,5 +1,5 @@
 kvdepot_library(common
-  SOURCES files.cc hash.cc sockets.cc text.cc
+  SOURCES files.cc hash.cc provenance.cc sockets.cc text.cc
   CUDA_SOURCES cuda.cc
   LINKS absl::any_invocable absl::cleanup absl::statusor absl::strings absl::synchronization
         absl::time fmt::fmt OpenSSL::Crypto Threads::Threads)

@@ -86,7 +86,7 @@ class alignas(64) ControlEntry {
   // Narrows the claimed range, revoked or not.
   void Narrow(uint32_t serial, ChunkRange chunks) {
     uint64_t word = claim_;
-    // An honest worker changes the word at most once, so a second try is the last.
+    // A correct worker changes the word at most once, so two tries are enough.
     for (int attempt = 0; attempt < 2 && SerialOf(word) == serial; ++attempt) {
       if (claim_.compare_exchange_strong(word, With(word, chunks))) return;
     }

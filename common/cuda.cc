@@ -45,7 +45,7 @@ absl::Status Failure(int error, std::string_view call, const char* reason) {
 
 absl::Status Check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return absl::OkStatus();
-  (void)cudaGetLastError();  // Or the next launch on this thread would report it again.
+  (void)cudaGetLastError();  // Clears it, or the next launch would report it again.
   if (error == cudaErrorInsufficientDriver) {
     return Failure(error, call, "there is no NVIDIA driver, or it is too old for this build");
   }

@@ -31,7 +31,7 @@ class Hasher {
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
 };
 
-// 128 bits that nobody can guess.
+// 128 bits from a cryptographic random source.
 Key RandomKey();
 
 // The bytes of a key, or of several joined, as the protocol carries them.

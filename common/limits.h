@@ -18,6 +18,8 @@ inline constexpr size_t kMessageFields = 256 * kKiB;  // At every depth; a packe
 inline constexpr size_t kMessageNumbers = 4 * kMiB;   // In packed lists.
 inline constexpr size_t kNameBytes = 1024;
 inline constexpr size_t kAttributes = 64;
+inline constexpr size_t kKeyOptions = 512;
+inline constexpr size_t kKeyOptionBytes = 256;  // With its name.
 
 inline constexpr size_t kAttachments = 1024;
 inline constexpr uint32_t kRanks = 1024;
@@ -25,6 +27,7 @@ inline constexpr size_t kRegions = 2048;
 inline constexpr size_t kDescriptors = 16384;  // Waiting on the descriptor socket, in all.
 
 inline constexpr size_t kLayers = 1024;
+inline constexpr size_t kLayerHeads = 8192;  // Of all layers that are stored by head.
 inline constexpr size_t kAxes = 8;
 inline constexpr size_t kGroups = 128;
 inline constexpr uint64_t kStripsPerTensor = 64;
@@ -43,6 +46,11 @@ inline constexpr uint32_t kTimeoutMs = 600'000;
 
 inline constexpr size_t kLeases = 65536;
 inline constexpr size_t kLeasedObjects = 16 * kMiB;  // Counted once for each lease and rank.
+
+inline constexpr size_t kRetentions = 65536;
+inline constexpr size_t kRetainedKeys = kMiB;  // Counted once for each retention.
+inline constexpr uint32_t kRetainMs = 24 * 3'600'000;
+inline constexpr uint32_t kPrefetchMs = 300'000;
 
 }  // namespace limits
 }  // namespace kvdepot

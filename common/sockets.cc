@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdlib>
 #include <cstring>
 
 #include "common/status.h"
@@ -25,10 +26,29 @@ struct alignas(cmsghdr) ControlBuffer {
 
 std::string DefaultSocketPath() { return fmt::format("/tmp/kvdepot-{}/kvdepot.sock", geteuid()); }
 
+std::optional<std::string> SocketFromEnvironment() {
+  const char* const path = std::getenv("KVDEPOT_SOCKET");  // NOLINT(concurrency-mt-unsafe)
+  return path == nullptr || *path == '\0' ? std::nullopt : std::optional<std::string>(path);
+}
+
+std::string FindSocket() {
+  // A daemon that was killed has left its files, so only a connection tells.
+  const auto may_listen = [](const std::string& path) {
+    const absl::StatusOr<sockaddr_un> address = UnixAddress(path);
+    const UniqueFd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    return address.ok() && (connect(probe.get(), reinterpret_cast<const sockaddr*>(&*address),
+                                    sizeof *address) == 0 ||
+                            errno == EACCES || errno == EAGAIN);
+  };
+  if (std::optional<std::string> named = SocketFromEnvironment()) return *std::move(named);
+  const bool is_service = may_listen(kServiceSocketPath) && !may_listen(DefaultSocketPath());
+  return is_service ? kServiceSocketPath : DefaultSocketPath();
+}
+
 absl::Status CheckSocketFolder(const std::string& socket) {
   if (socket != DefaultSocketPath()) return absl::OkStatus();
   const std::string folder = socket.substr(0, socket.rfind('/'));
-  struct stat file {};
+  struct stat file{};
   if (lstat(folder.c_str(), &file) != 0) return SystemError("cannot find " + folder);
   if (S_ISDIR(file.st_mode) && file.st_uid == geteuid() && (file.st_mode & 022) == 0) {
     return absl::OkStatus();

@@ -5,6 +5,7 @@
 #include <absl/status/statusor.h>
 #include <sys/un.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +17,13 @@ namespace kvdepot {
 
 // /tmp/kvdepot-UID/kvdepot.sock: the same in every shell and service of one user.
 std::string DefaultSocketPath();
+// Where the files in deploy/ put it.
+inline constexpr const char* kServiceSocketPath = "/run/kvdepot/kvdepot.sock";
+// KVDEPOT_SOCKET, unless that is unset or empty.
+std::optional<std::string> SocketFromEnvironment();
+// The socket for a command or a client that was given none: that of the environment; or else the
+// service's, if a daemon listens only there; or else the default.
+std::string FindSocket();
 
 // Anyone could have made the default socket's folder, in order to be handed workers' memory. Fails
 // if `socket` is the default and its folder is not this user's alone.

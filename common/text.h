@@ -6,6 +6,8 @@
 #include <absl/time/time.h>
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -24,7 +26,18 @@ std::string FormatBytes(uint64_t bytes);
 // number as bytes. Case does not matter.
 absl::StatusOr<uint64_t> ParseBytes(std::string_view text);
 
-// Reads a positive duration such as "30s", "250 ms" or "1m30s".
+// Reads a positive duration such as "30s", "250 ms", "1m30s", "7d" or "2 weeks".
 absl::StatusOr<absl::Duration> ParseDuration(std::string_view text);
+
+// How many letters must be added, dropped, changed or swapped to get from one to the other.
+size_t EditDistance(std::string_view a, std::string_view b);
+
+// The name that is most like `typed`, whatever their case; unset if there are none. A part of a
+// name, such as the end of a path, counts as close to it.
+struct Nearest {
+  std::string name;
+  bool is_close = false;  // Whether it is likely to be the one that was meant.
+};
+std::optional<Nearest> FindNearest(std::string_view typed, std::span<const std::string> names);
 
 }  // namespace kvdepot

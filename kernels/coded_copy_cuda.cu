@@ -8,7 +8,7 @@ namespace {
 using Place = FrameFormat::Place;
 
 constexpr uint32_t kThreads = 256;
-constexpr size_t kStripsInLaunch = 32;  // They travel as kernel parameters.
+constexpr size_t kStripsInLaunch = 32;  // Strips are passed as kernel parameters.
 
 // A thread takes one word: eight elements, or one where the runs are not whole groups. A strip's
 // words are numbered row after row, so eight neighbouring threads hold one group.

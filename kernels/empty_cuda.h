@@ -4,7 +4,7 @@
 
 namespace kvdepot::kernels {
 
-// Does nothing, but like any kernel it has to wait for its process's turn on the GPU.
+// Does nothing, but like any kernel it has to wait for its process's time slice on the GPU.
 [[nodiscard]] cudaError_t LaunchEmptyKernel(cudaStream_t stream);
 
 }  // namespace kvdepot::kernels

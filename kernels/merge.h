@@ -10,7 +10,7 @@
 
 namespace kvdepot::kernels {
 
-// Something for each token and head. The strides are in bytes.
+// A tensor indexed by token and head. The strides are in bytes.
 struct HeadGrid {
   std::byte* data = nullptr;
   int64_t token_stride = 0;

@@ -33,7 +33,7 @@ class ScaleDivider {
     // scale shows. For longer ones it takes a second.
     float quotient = Correct(estimate, value);
     if constexpr (sizeof(Wide) > 2) quotient = Correct(quotient, value);
-    return fabsf(estimate) < 0x1p17F ? quotient : estimate;  // Or it saturates, or is NaN.
+    return fabsf(estimate) < 0x1p17F ? quotient : estimate;  // Otherwise it saturates, or is NaN.
   }
 
  private:

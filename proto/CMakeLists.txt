@@ -1,7 +1,7 @@
-# A library of the messages and stubs of FILES, which lie under ROOT and are named without .proto.
+# A library of the messages and stubs of FILES, which are named without .proto.
 function(kvdepot_proto_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "ROOT" "FILES")
-  list(TRANSFORM ARG_FILES REPLACE "(.+)" "${ARG_ROOT}/\\1.proto" OUTPUT_VARIABLE sources)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "FILES")
+  list(TRANSFORM ARG_FILES REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/\\1.proto" OUTPUT_VARIABLE sources)
   set(generated)
   foreach(suffix pb.h pb.cc grpc.pb.h grpc.pb.cc)
     list(TRANSFORM ARG_FILES REPLACE "(.+)" "${CMAKE_CURRENT_BINARY_DIR}/\\1.${suffix}"
@@ -10,7 +10,7 @@ function(kvdepot_proto_library name)
   endforeach()
   add_custom_command(
     OUTPUT ${generated}
-    COMMAND protobuf::protoc -I ${ARG_ROOT} --cpp_out . --grpc_out .
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out . --grpc_out .
             --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${sources}
     DEPENDS ${sources})
   add_library(${name} STATIC ${generated})
@@ -19,8 +19,9 @@ function(kvdepot_proto_library name)
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 endfunction()
 
-kvdepot_proto_library(kvdepot_proto ROOT ${CMAKE_CURRENT_SOURCE_DIR}
-  FILES kvdepot/v1/admin kvdepot/v1/cache kvdepot/v1/layout)
-
-find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
-kvdepot_proto_library(kvdepot_health_proto ROOT ${GRPC_PROTO_DIR} FILES grpc/health/v1/health)
+kvdepot_proto_library(kvdepot_proto FILES kvdepot/v1/admin kvdepot/v1/cache kvdepot/v1/layout)
+if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65)  # For grpc_log.h.
+  target_link_libraries(kvdepot_proto PUBLIC absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()
+kvdepot_proto_library(kvdepot_helper_proto FILES kvdepot/v1/tier_helper)
+kvdepot_proto_library(kvdepot_health_proto FILES grpc/health/v1/health)

@@ -64,7 +64,7 @@ absl::Status Serve(const config::Settings& settings, const service::SettingsRead
   service::StartLogging(settings.log_level, settings.log_format);
   KVD_ASSIGN_OR_RETURN(auto files, service::SocketFiles::Claim(settings.socket, settings.access));
   KVD_ASSIGN_OR_RETURN(const auto depot, depot::Depot::Create(settings.depot));
-  for (const auto& [name, tenant] : settings.tenants) depot->SetQuota(name, tenant.quota_bytes);
+  depot->Configure(settings.depot, settings.TenantLimits());
   KVD_ASSIGN_OR_RETURN(auto server, service::Server::Start(settings, read_again, *depot));
   files->Remember();
   spdlog::info("kvdepotd {} is serving at {}, with a host pool of {} and {} on each GPU in use",

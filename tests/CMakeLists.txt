@@ -6,16 +6,23 @@ add_executable(kvdepot-tests
   daemon/cli_test.cc
   daemon/commands_test.cc
   daemon/container_test.cc
+  daemon/deletion_test.cc
   daemon/eviction_test.cc
+  daemon/fleet_test.cc
   daemon/grouping_test.cc
+  daemon/heads_test.cc
+  daemon/hints_test.cc
   daemon/hybrid_test.cc
   daemon/interrupted_transfer_test.cc
   daemon/layouts_test.cc
   daemon/lifecycle_test.cc
   daemon/limits_test.cc
   daemon/liveness_test.cc
+  daemon/local_lookups_test.cc
   daemon/lower_tiers_test.cc
+  daemon/miss_reasons_test.cc
   daemon/monitoring_test.cc
+  daemon/pins_and_quotas_test.cc
   daemon/reload_test.cc
   daemon/resize_test.cc
   daemon/replay_test.cc
@@ -23,8 +30,13 @@ add_executable(kvdepot-tests
   daemon/shards_test.cc
   daemon/sharing_test.cc
   daemon/shortage_test.cc
+  daemon/sizing_test.cc
   daemon/slots_test.cc
   daemon/surviving_pool_test.cc
+  daemon/tier_fetches_test.cc
+  daemon/tier_folders_test.cc
+  daemon/tier_writes_test.cc
+  daemon/typing_test.cc
   kernels/cache_ops_test.cc
   kernels/kernel_test.cc
   kernels/merge_test.cc
@@ -43,7 +55,9 @@ add_executable(kvdepot-tests
   unit/object_table_test.cc
   unit/policy_test.cc
   unit/queue_test.cc
+  unit/read_rate_test.cc
   unit/recovery_test.cc
+  unit/retentions_test.cc
   unit/settings_test.cc
   daemon/by_layer_test.cc
   daemon/codec_test.cc
@@ -58,6 +72,11 @@ if(KVDEPOT_HAS_CUDA)
   add_dependencies(kvdepot-tests kvdepot-trap)
   install(TARGETS kvdepot-trap DESTINATION bin COMPONENT tests EXCLUDE_FROM_ALL)
 endif()
+add_library(kvdepot-old-driver MODULE support/old_driver.cc)
+set_target_properties(kvdepot-old-driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/share/kvdepot/old-driver)
+add_dependencies(kvdepot-tests kvdepot-old-driver)
+install(TARGETS kvdepot-old-driver DESTINATION share/kvdepot/old-driver COMPONENT tests EXCLUDE_FROM_ALL)
 target_link_libraries(kvdepot-tests
   PRIVATE kvdepot_config kvdepot_harness kvdepot_replay kvdepot_warnings GTest::gmock
           nlohmann_json::nlohmann_json)
@@ -67,6 +86,10 @@ set_property(SOURCE unit/hit_rate_test.cc PROPERTY
 target_compile_options(kvdepot-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_dependencies(kvdepot-tests kvdepot kvdepot-bench kvdepotd round_trip)
 install(TARGETS kvdepot-tests COMPONENT tests EXCLUDE_FROM_ALL)
+# The cluster's tests run the server settings that this page gives.
+configure_file(../docs/tiers.md ${PROJECT_BINARY_DIR}/share/kvdepot/docs/tiers.md COPYONLY)
+install(FILES ../docs/tiers.md DESTINATION share/kvdepot/docs COMPONENT tests EXCLUDE_FROM_ALL)
+
 add_subdirectory(fuzz)
 add_subdirectory(sanitizers)
 add_subdirectory(tiers)

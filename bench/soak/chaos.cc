@@ -1,5 +1,6 @@
 #include "bench/soak/chaos.h"
 
+#include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
 #include <csignal>
@@ -8,8 +9,8 @@
 #include <random>
 
 #include "bench/median.h"
+#include "bench/soak/canaries.h"
 #include "bench/soak/scoreboard.h"
-#include "bench/tiers/private_server.h"
 #include "client/cpp/admin.h"
 #include "client/harness/memory_folder.h"
 #include "client/harness/private_daemon.h"
@@ -77,12 +78,12 @@ class Chaos {
     KVD_ASSIGN_OR_RETURN(const harness::Backend backend, harness::ChooseBackend(options_.backend));
     on_gpu_ = backend == harness::Backend::kCuda;
     if (!options_.no_cluster) {
-      KVD_ASSIGN_OR_RETURN(cluster_, PrivateServer::Start({"--maxmemory", "24mb",
-                                                           "--maxmemory-policy", "allkeys-lru"}));
+      KVD_ASSIGN_OR_RETURN(cluster_, SoakCluster::Start(options_.cluster));
     }
     KVD_ASSIGN_OR_RETURN(daemon_, harness::PrivateDaemon::Create(""));
     KVD_ASSIGN_OR_RETURN(board_, Scoreboard::Open(daemon_->folder() / "scoreboard"));
     KVD_RETURN_IF_ERROR(StartDaemon());
+    KVD_ASSIGN_OR_RETURN(canaries_, Canaries::Create(daemon_->socket(), random_()));
     for (size_t i = 0; i < workers_.size(); ++i) KVD_RETURN_IF_ERROR(StartWorker(i));
     return absl::OkStatus();
   }
@@ -93,13 +94,17 @@ class Chaos {
     const bool encodes = Below(2) > 0;
     const char* const path =
         caches && !on_gpu_ ? "staged" : std::array{"auto", "direct", "staged"}.at(Below(3));
+    // A pool that has missed a purge learns of it only from the cluster or a disk folder.
+    has_pool_path_ = Below(8) > 0;
+    disk_folders_ = std::array{"a", "a, b", "c, b, a"}.at(Below(3));
     lasting_settings_ = fmt::format(
         "host_pool: {{size: {}MiB, segment_size: 2MiB{}}}\ngpu_pool.cache_size: {}\n"
-        "transfer: {{path: {}, codec: {}}}\ndisk: {{path: disk, size: 16MiB}}\n"
-        "cluster.addresses: [{}]\nflush_timeout: 1s\n",
-        Below(4) == 0 ? 3 : 4, Below(8) == 0 ? "" : ", path: " + pool_.path().string(),
-        caches ? "1MiB" : "0", path, encodes ? "lossless" : "none",
-        cluster_ ? cluster_->address() : "");
+        "transfer: {{path: {}, codec: {}}}\ndisk: {{path: [{}], size: {}MiB}}\n"
+        "{}\n{}\nflush_timeout: 1s\n",
+        Below(4) == 0 ? 3 : 4, has_pool_path_ ? ", path: " + pool_.path().string() : "",
+        caches ? "1MiB" : "0", path, encodes ? "lossless" : "none", disk_folders_, 6 + 5 * Below(3),
+        cluster_ ? cluster_->setting() : "",
+        options_.encrypt ? "encryption.key: " + std::string(32, 'k') : "");
     WriteSettings();
     KVD_RETURN_IF_ERROR(daemon_->Start());
     const std::string log = daemon_->process().errors();
@@ -112,8 +117,10 @@ class Chaos {
     std::ofstream(daemon_->folder() / "settings.yaml")
         << lasting_settings_
         << fmt::format(
-               "lease_time: {}ms\ntenants: {{a: {{quota: {}MiB}}, b: {{users: [{}, {}]}}}}\n",
-               300 + Below(400), 1 + Below(4), geteuid(), geteuid() + 1 + Below(2));
+               "lease_time: {}ms\ntenants: {{a: {{quota: {}MiB, disk_quota: {}MiB}}, "
+               "b: {{users: [{}, {}]}}, {}: {{max_age: {}}}}}\n",
+               300 + Below(400), 1 + Below(4), 2 + Below(16), geteuid(), geteuid() + 1 + Below(2),
+               Canaries::kExpiringTenant, absl::FormatDuration(Canaries::kMaxAge));
   }
 
   absl::Status Reload() {
@@ -149,14 +156,17 @@ class Chaos {
   }
 
   absl::Status Harm(bool may_restart) {
+    KVD_RETURN_IF_ERROR(CheckCounters());
+    if (frozen_.empty()) KVD_RETURN_IF_ERROR(canaries_->Check());
+    if (!may_restart && !has_used_buffers_ && Below(2) == 0) return Purge(may_restart);
     const size_t index = Below(workers_.size());
-    const uint64_t dice = Below(cluster_ ? 20 : 16);
+    const uint64_t dice = Below(!cluster_ ? 16 : cluster_->helper() == nullptr ? 20 : 23);
     if (dice < 4)
       return Kill("worker_killed", *workers_[index].process, [&] { return StartWorker(index); });
     if (dice < 5) return Reload();
     if (dice < 7) return Resize();
     if (dice < 9) return Freeze("worker_frozen", *workers_[index].process);
-    if (dice < 10) return Purge();
+    if (dice < 10) return Purge(may_restart);
     if (dice < 13 || (dice < 16 && !may_restart))
       return Freeze("daemon_frozen", daemon_->process());
     if (dice < 15) return Kill("daemon_killed", daemon_->process(), [&] { return StartDaemon(); });
@@ -166,7 +176,11 @@ class Chaos {
       return StartDaemon();
     }
     if (dice < 18) return Freeze("cluster_frozen", cluster_->process());
-    return Kill("cluster_killed", cluster_->process(), [&] { return cluster_->Restart(); });
+    if (dice < 20)
+      return Kill("cluster_killed", cluster_->process(), [&] { return cluster_->Restart(); });
+    PrivateHelper& helper = *cluster_->helper();
+    if (dice < 21) return Freeze("helper_frozen", helper.process());
+    return Kill("helper_killed", helper.process(), [&] { return helper.Restart(); });
   }
 
   absl::Status Kill(const char* fault, Process& process,
@@ -191,20 +205,79 @@ class Chaos {
     });
   }
 
-  absl::Status Purge() {
+  template <typename Request>
+  absl::Status Await(client::Admin::Streaming<Request, v1::Progress> method,
+                     const Request& request) {
+    return client::Admin({.socket = daemon_->socket()})
+        .Stream(
+            method, request, [](const v1::Progress&) { return true; },
+            absl::ToChronoMilliseconds(kHang));
+  }
+
+  // The workers would soon overwrite the canaries in every tier, so half of the purges come while
+  // they are frozen. A kill then shows what the purge has left for the next daemon.
+  absl::Status Purge(bool may_restart) {
     Thaw(absl::InfiniteFuture());
-    ++faults_["purged"];
-    v1::PurgeRequest request;
-    v1::Selection& selection = *request.mutable_selection();
-    Below(4) == 0 ? selection.set_all(true) : selection.set_tenant(Below(2) == 0 ? "a" : "b");
-    const absl::Status status =
-        client::Admin({.socket = daemon_->socket()})
-            .Stream(
-                &client::Admin::Stub::Purge, request, [](const v1::Progress&) { return true; },
-                absl::ToChronoMilliseconds(kHang));
-    // It rightly fails while the cluster is down.
-    return absl::IsDeadlineExceeded(status) ? absl::InternalError("a purge hung")
-                                            : absl::OkStatus();
+    const bool is_quiet = Below(2) == 0;
+    for (size_t i = 0; is_quiet && i < workers_.size(); ++i) {
+      workers_[i].process->Signal(SIGSTOP);
+      frozen_[workers_[i].process.get()] = absl::Now();
+    }
+    KVD_RETURN_IF_ERROR(canaries_->Plant());
+    Await(&client::Admin::Stub::Flush, {}).IgnoreError();
+
+    // The first erasure touches all of the disk tier's fixed buffers, which is no leak. So the last
+    // daemon erases everything, and its memory is watched from then on.
+    const bool uses_buffers = !may_restart && !has_used_buffers_;
+    v1::PurgeRequest request = canaries_->RandomPurge();
+    if (uses_buffers) {
+      request.Clear();
+      request.mutable_selection()->set_all(true);
+      request.set_erase(true);
+    }
+    const absl::Status status = Await(&client::Admin::Stub::Purge, request);
+    if (absl::IsDeadlineExceeded(status)) return absl::InternalError("a purge hung");
+    // It rightly fails while the cluster is down, or a resize is unfinished.
+    ++faults_[status.ok() ? "purged" : "purge_failed"];
+    if (status.ok() && uses_buffers) {
+      has_used_buffers_ = true;
+      private_bytes_.clear();
+    }
+    if (status.ok()) {
+      std::vector<std::filesystem::path> folders;
+      if (has_pool_path_) folders.push_back(pool_.path());
+      for (const absl::string_view name : absl::StrSplit(disk_folders_, ", ")) {
+        folders.push_back(daemon_->folder() / std::string(name));
+      }
+      KVD_RETURN_IF_ERROR(canaries_->OnPurged(request, folders, cluster_.get()));
+    }
+    KVD_RETURN_IF_ERROR(canaries_->Check());
+    if (!is_quiet || !may_restart) return absl::OkStatus();
+    KVD_RETURN_IF_ERROR(Kill("daemon_killed", daemon_->process(), [&] { return StartDaemon(); }));
+    KVD_RETURN_IF_ERROR(canaries_->Plant());
+    return canaries_->Check();
+  }
+
+  absl::Status CheckCounters(const v1::GetStatusResponse& status) {
+    for (const v1::TierStatus& tier : status.tiers()) {
+      uint64_t dropped = 0;
+      for (const v1::DroppedObjects& some : tier.dropped()) dropped += some.objects();
+      if (dropped != tier.dropped_objects() ||
+          tier.offered_objects() !=
+              tier.written_objects() + tier.present_objects() + tier.queued_objects() + dropped) {
+        return absl::InternalError("a tier's counters do not add up: " + tier.ShortDebugString());
+      }
+      ++counter_checks_;
+      read_bytes_[tier.name()] = std::max(read_bytes_[tier.name()], tier.read_bytes());
+    }
+    return absl::OkStatus();
+  }
+
+  // Before each fault, so that every life of the daemon is checked.
+  absl::Status CheckCounters() {
+    if (frozen_.contains(&daemon_->process())) return absl::OkStatus();
+    KVD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, daemon_->GetStatus());
+    return CheckCounters(status);
   }
 
   absl::Status StopDaemon() {
@@ -246,17 +319,22 @@ class Chaos {
   absl::Status WindDown() {
     Thaw(absl::InfiniteFuture());
     workers_.clear();
+    canary_figures_ = std::exchange(canaries_, nullptr)->Figures();
     for (const absl::Time deadline = absl::Now() + kHang;; absl::SleepFor(absl::Milliseconds(10))) {
       KVD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, daemon_->GetStatus());
+      KVD_RETURN_IF_ERROR(CheckCounters(status));
+      uint64_t queued = 0;
+      for (const v1::TierStatus& tier : status.tiers()) queued += tier.queued_objects();
       const v1::Holdings& held = status.holdings();
       if (held.workers() + held.mapped_bytes() + held.in_use_objects() + held.leases() +
-              held.pending_transfers() ==
+              held.pending_transfers() + queued ==
           0) {
         return StopDaemon();
       }
       if (absl::Now() > deadline) {
-        return absl::InternalError("with no workers, the daemon still has " +
-                                   held.ShortDebugString());
+        return absl::InternalError(fmt::format(
+            "with no workers, the daemon still has {} and {} objects queued for its tiers",
+            held.ShortDebugString(), queued));
       }
     }
   }
@@ -293,6 +371,9 @@ class Chaos {
             {"faults", faults},
             {"faults_by_kind", faults_},
             {"cold_starts", cold_starts_},
+            {"tier_counter_checks", counter_checks_},
+            {"most_read_by_one_daemon", read_bytes_},
+            {"canaries", canary_figures_},
             {"checked_bytes", board_->checked_bytes.load()},
             {"wrong_bytes", board_->wrong_bytes.load()},
             {"daemon_private_bytes", Trend(private_bytes_)},
@@ -302,16 +383,23 @@ class Chaos {
   const SoakOptions options_;
   std::mt19937_64 random_;
   bool on_gpu_ = false;
-  std::unique_ptr<PrivateServer> cluster_;
+  std::unique_ptr<SoakCluster> cluster_;
   harness::MemoryFolder pool_;
   std::string lasting_settings_;  // Those that only a restart changes.
+  bool has_pool_path_ = false;
+  const char* disk_folders_ = "";
   std::unique_ptr<harness::PrivateDaemon> daemon_;
   std::shared_ptr<Scoreboard> board_;
   std::vector<Worker> workers_;
+  std::unique_ptr<Canaries> canaries_;
+  nlohmann::ordered_json canary_figures_;
 
   std::map<Process*, absl::Time> frozen_;  // Until then.
   std::map<std::string, uint64_t> faults_;
-  uint64_t cold_starts_ = 0;  // A surviving pool could not be used.
+  uint64_t counter_checks_ = 0;
+  std::map<std::string, uint64_t> read_bytes_;  // By tier.
+  uint64_t cold_starts_ = 0;                    // A surviving pool could not be used.
+  bool has_used_buffers_ = false;
   std::vector<double> private_bytes_;
   std::vector<double> descriptors_;
 };

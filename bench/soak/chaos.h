@@ -16,6 +16,8 @@ struct SoakOptions {
   uint64_t seed = 1;
   uint32_t workers = 8;
   bool no_cluster = false;
+  std::string cluster = "redis";
+  bool encrypt = false;
 };
 
 struct SoakResult {

@@ -23,6 +23,9 @@ Command AddSoak(CLI::App& parent) {
                   "Decides the faults and the requests, but not the timing");
   app->add_option("--workers", options->workers, "Worker processes")
       ->check(CLI::Range(size_t{1}, Scoreboard::kMostWorkers));
+  app->add_option("--cluster", options->cluster, "What the cluster tier is on")
+      ->check(CLI::IsMember({"redis", "mooncake", "s3"}));
+  app->add_flag("--encrypt", options->encrypt, "Encrypt the tiers' records");
   app->add_flag("--no-cluster", options->no_cluster, "For a machine with neither Valkey nor Redis");
   app->add_flag("--json", *json, "Print one JSON object");
   return {app, [options, json]() -> absl::Status {

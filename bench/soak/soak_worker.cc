@@ -49,7 +49,13 @@ class SoakWorker {
       const uint64_t prompt = Below(Below(kDistinctPrompts) + 1);
       const std::vector<Key> keys = harness::PromptKeys(
           prompt, Below(kLongestPromptBlocks / kind_.blocks_per_chunk) + 1, chunk_tokens_);
-      const Hit hit = client_->Lookup(keys).get();
+      salt_ = prompt % 3 == 0 ? "" : "salt-" + std::to_string(prompt % 3);
+      if (Below(8) == 0) Hint(prompt, keys);
+      // Some fetches from the lower tiers are too slow for the second of these rates.
+      const Hit hit =
+          client_
+              ->Lookup(keys, {.prefill_tokens_per_second = Below(4) > 0 ? 0 : 1e6, .salt = salt_})
+              .get();
       if (!hit.status.ok()) absl::SleepFor(absl::Milliseconds(5));
       if (hit.chunks > 0) KVD_RETURN_IF_ERROR(Load(keys, hit));
       if (hit.status.ok() && hit.chunks < keys.size()) KVD_RETURN_IF_ERROR(Store(keys, hit.chunks));
@@ -81,6 +87,20 @@ class SoakWorker {
   uint64_t Below(uint64_t end) { return random_() % end; }
   void Dawdle() { absl::SleepFor(absl::Microseconds(Below(400))); }
 
+  void Hint(uint64_t prompt, std::span<const Key> keys) {
+    const std::string name = std::to_string(prompt % 8);
+    switch (Below(3)) {
+      case 0:
+        client_->Retain(name, keys, std::chrono::milliseconds(1 + Below(2000)));
+        break;
+      case 1:
+        client_->ReleaseRetained(name);
+        break;
+      default:
+        client_->Prefetch(keys, salt_);
+    }
+  }
+
   std::vector<Key> ContentOf(std::span<const Key> keys) const {
     std::vector<Key> content(keys.begin(), keys.end());
     for (Key& key : content) key[0] ^= static_cast<Key::value_type>(kind_.tenant[0]);
@@ -109,7 +129,8 @@ class SoakWorker {
                                             .first_chunk = first,
                                             .addresses = AddressesOf(place),
                                             .ends_request = true,
-                                            .timeout = kTransferTimeout});
+                                            .timeout = kTransferTimeout,
+                                            .salt = salt_});
     if (Below(8) == 0) {
       Dawdle();
       store.Cancel();
@@ -195,6 +216,7 @@ class SoakWorker {
   const EngineKind kind_;
   const size_t chunk_tokens_;
   std::mt19937_64 random_;
+  std::string salt_;  // Of the present prompt.
   std::shared_ptr<Scoreboard> board_;
   std::unique_ptr<PagedWorker> kv_;
   std::unique_ptr<PagedWorker> model_;  // Of what `kv_` should hold. The daemon never sees it.

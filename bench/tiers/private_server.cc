@@ -4,6 +4,7 @@
 #include <hiredis/hiredis.h>
 
 #include <algorithm>
+#include <fstream>
 #include <random>
 #include <span>
 
@@ -49,16 +50,25 @@ absl::Status PrivateServer::Restart() {
   Kill();
   KVD_ASSIGN_OR_RETURN(const std::string program, FindProgram());
   Words arguments = {program, "--bind", "127.0.0.1", "--port", port(), "--save", ""};
-  arguments.insert(arguments.end(), {"--dir", folder_.path()});
+  arguments.insert(arguments.end(), {"--dir", folder_.path(), "--rdb-del-sync-files", "yes"});
+  const bool is_sentinel = std::ranges::count(settings_, "--sentinel") > 0;
+  if (is_sentinel) {  // It needs a file in which to keep its state.
+    std::ofstream(*arguments.insert(arguments.begin() + 1, folder_.path() / "sentinel.conf"))
+        .flush();
+  }
   arguments.insert(arguments.end(), settings_.begin(), settings_.end());
   if (std::ranges::count(settings_, "--cluster-enabled") > 0) {
     arguments.insert(arguments.end(), {"--cluster-port", bus_port()});
+  }
+  if (std::ranges::count(settings_, "--tls-cert-file") > 0) {
+    arguments.insert(arguments.end(), {"--tls-port", bus_port()});
   }
   KVD_ASSIGN_OR_RETURN(process_, harness::Process::Start(arguments));
 
   // Only its own log proves that the port is not somebody else's.
   const absl::Time deadline = absl::Now() + absl::Minutes(1);
-  while (process_->output().find("Ready to accept connections") == std::string::npos) {
+  const char* const ready = is_sentinel ? "Sentinel ID is" : "Ready to accept connections";
+  while (process_->output().find(ready) == std::string::npos) {
     if (!process_->Wait(absl::Milliseconds(2)) && absl::Now() < deadline) continue;
     const std::string log = process_->output() + process_->errors();
     const bool is_taken = log.find("already in use") != std::string::npos;
@@ -67,6 +77,10 @@ absl::Status PrivateServer::Restart() {
   }
   connection_.reset(redisConnect("127.0.0.1", port_));
   redisSetTimeout(connection_.get(), {.tv_sec = 60});
+  const std::array<std::string, 3> admin = {"--user", "admin", "on"};
+  if (const auto rule = std::ranges::search(settings_, admin); !rule.empty()) {
+    return Call({"AUTH", "admin", rule.end()->substr(1)}).status();
+  }
   const auto password = std::ranges::find(settings_, "--requirepass");
   return Call(password == settings_.end() ? Words{"PING"} : Words{"AUTH", password[1]}).status();
 }

@@ -17,7 +17,8 @@ class PrivateServer {
  public:
   using Words = std::vector<std::string>;
 
-  // `settings` are arguments, such as {"--maxmemory", "8mb"}. With "--requirepass", Call logs in.
+  // `settings` are arguments, such as {"--maxmemory", "8mb"}. With "--requirepass", or with
+  // "--user admin on >PASSWORD", Call logs in.
   static absl::StatusOr<std::unique_ptr<PrivateServer>> Start(Words settings = {});
 
   // Starts it again on the same port, empty, having killed it if need be.
@@ -30,8 +31,10 @@ class PrivateServer {
   absl::StatusOr<std::string> Info(const std::string& name);
 
   std::string port() const { return std::to_string(port_); }
+  const std::filesystem::path& folder() const { return folder_.path(); }
   std::string bus_port() const { return std::to_string(port_ + 1); }  // If it is a cluster's node.
   std::string address() const { return "127.0.0.1:" + port(); }
+  std::string tls_address() const { return "127.0.0.1:" + bus_port(); }  // With --tls-cert-file.
   // Requires that it is not killed.
   harness::Process& process() { return *process_; }
 

@@ -37,6 +37,17 @@ std::vector<tiers::Record> NumberedRecords(const tiers::Scope& scope, tiers::Gen
   return records;
 }
 
+Tally Tally::Of(const std::vector<tiers::Outcome>& outcomes) {
+  const auto count = [&](tiers::Outcome outcome) -> size_t {
+    return std::ranges::count(outcomes, outcome);
+  };
+  Tally tally{.written = count(tiers::Outcome::kWritten),
+              .present = count(tiers::Outcome::kPresent),
+              .failed = count(tiers::Outcome::kFailed)};
+  tally.dropped = outcomes.size() - tally.written - tally.present - tally.failed;
+  return tally;
+}
+
 RecordSet::RecordSet(std::vector<tiers::Record> records, uint64_t extent_bytes)
     : records_(std::move(records)) {
   uint64_t bytes = kUnit;

@@ -10,6 +10,18 @@ namespace kvdepot::bench {
 std::vector<tiers::Record> NumberedRecords(const tiers::Scope& scope, tiers::Generation generation,
                                            uint64_t first, const std::vector<uint64_t>& sizes);
 
+// The outcomes of a write, counted.
+struct Tally {
+  static Tally Of(const std::vector<tiers::Outcome>& outcomes);
+
+  size_t written = 0;
+  size_t present = 0;
+  size_t dropped = 0;  // For any reason but a failure.
+  size_t failed = 0;
+
+  bool operator==(const Tally&) const = default;
+};
+
 // Records with memory of their own. Their right bytes are noise that follows from their identity.
 class RecordSet {
  public:

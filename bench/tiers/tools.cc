@@ -1,7 +1,7 @@
 #include "bench/tiers/tools.h"
 
 #include <absl/strings/str_split.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cstdlib>
 

@@ -52,7 +52,7 @@ absl::StatusOr<double> TimeBatches(
 absl::StatusOr<double> TimeWrites(const TierLoad& load, tiers::Tier& tier, const RecordSet& set) {
   return TimeBatches(load, tier, set.records(), [&](auto batch, bool is_last) {
     const auto mode = is_last ? tiers::WriteMode::kFlush : tiers::WriteMode::kBehind;
-    return tier.Write(batch, mode, Soon()).written == batch.size();
+    return Tally::Of(tier.Write(batch, mode, Soon())).written == batch.size();
   });
 }
 
@@ -80,11 +80,11 @@ absl::Status RunRound(int round, const TierLoad& load, tiers::Tier& tier,
   RecordSet set(NumberedRecords(scope, generations.front(), round * load.records(),
                                 std::vector(load.records(), load.record_bytes)));
   set.Fill();
-  KVD_RETURN_IF_ERROR(TakeTurns(
-      round, [&] { return TimeWrites(load, tier, set); }, yardstick.write, writes));
+  KVD_RETURN_IF_ERROR(
+      TakeTurns(round, [&] { return TimeWrites(load, tier, set); }, yardstick.write, writes));
   set.Fill(/*variant=*/1);
-  KVD_RETURN_IF_ERROR(TakeTurns(
-      round, [&] { return TimeReads(load, tier, set); }, yardstick.read, reads));
+  KVD_RETURN_IF_ERROR(
+      TakeTurns(round, [&] { return TimeReads(load, tier, set); }, yardstick.read, reads));
   for (size_t i = 0; i < load.records(); ++i) {
     if (!set.IsExact(i)) return absl::DataLossError("the tier returned wrong bytes");
   }

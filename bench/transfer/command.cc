@@ -22,10 +22,12 @@ void PrintJson(const TransferOptions& options, const Testbed& bed,
   nlohmann::ordered_json report = {{"backend", NameOf(bed.backend())},
                                    {"device", bed.device()},
                                    {"page_bytes", options.shape.page_bytes()},
+                                   {"by_head", options.shape.by_head},
                                    {"addresses", options.addresses},
                                    {"path", options.path},
                                    {"codec", options.codec},
                                    {"gpu_cache", options.gpu_cache},
+                                   {"surviving", options.surviving},
                                    {"busy", options.busy},
                                    {"rounds", options.rounds},
                                    {"verified", result.ok()}};
@@ -88,6 +90,8 @@ Command AddTransfer(CLI::App& parent) {
   app->add_option("--addresses", options->addresses,
                   "Shuffled block ids; their slots, in a slot buffer; or any slots, in one")
       ->check(CLI::IsMember({"blocks", "slots", "scattered"}));
+  app->add_flag("--by-head", options->shape.by_head,
+                "Store each head apart, as engines do that share between tensor-parallel sizes");
   app->add_option("--rounds", options->rounds, "Timed rounds")->check(CLI::Range(1, 10000));
   app->add_flag("--busy", options->busy, "Keep the worker decoding meanwhile");
   return {app, [options] { return RunTransfers(*options); }};

@@ -43,6 +43,7 @@ void TestbedOptions::AddTo(CLI::App& app) {
   app.add_option("--codec", codec, "The daemon's transfer.codec")
       ->check(CLI::IsMember({"none", "lossless"}));
   app.add_flag("--gpu-cache", gpu_cache, "Give the daemon a GPU cache as large as its host pool");
+  app.add_flag("--surviving", surviving, "Keep the pool in /dev/shm, with host_pool.path");
   app.add_option("--threads", threads, "Threads of the daemon and the limit, without a GPU")
       ->check(CLI::Range(1, 256));
   app.add_flag("--json", json, "Print one JSON object");
@@ -71,9 +72,10 @@ absl::StatusOr<std::unique_ptr<Testbed>> Testbed::Create(const TestbedOptions& o
   const uint64_t bytes = prompts * options.shape.PromptBytes(chunks);
   const uint64_t pool_bytes = std::max(bytes * 5 / 4, kMiB);
   const std::string settings = fmt::format(
-      "{{host_pool: {{size: {}, eviction: lru}}, gpu_pool: {{cache_size: {}}}, "
+      "{{host_pool: {{size: {}, eviction: lru{}}}, gpu_pool: {{cache_size: {}}}, "
       "transfer: {{path: {}, codec: {}, cpu_threads: {}}}}}",
-      pool_bytes, options.gpu_cache ? pool_bytes : 0, options.path, options.codec, options.threads);
+      pool_bytes, options.surviving ? ", path: " + bed->pool_folder_.path().string() : "",
+      options.gpu_cache ? pool_bytes : 0, options.path, options.codec, options.threads);
   KVD_ASSIGN_OR_RETURN(bed->daemon_, harness::PrivateDaemon::Create(settings));
   KVD_RETURN_IF_ERROR(bed->daemon_->Start());
   KVD_ASSIGN_OR_RETURN(bed->client_,

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "bench/transfer/machine.h"
+#include "client/harness/memory_folder.h"
 #include "client/harness/paged_worker.h"
 #include "client/harness/private_daemon.h"
 
@@ -28,6 +29,7 @@ struct TestbedOptions {
   std::string path = "auto";
   std::string codec = "none";
   bool gpu_cache = false;
+  bool surviving = false;
   uint32_t threads = std::clamp(std::thread::hardware_concurrency(), 1U, 4U);
   bool json = false;
 };
@@ -64,6 +66,7 @@ class Testbed {
   std::string device_;
   size_t blocks_ = 0;
   uint64_t seed_ = 0;
+  const harness::MemoryFolder pool_folder_;
   std::unique_ptr<harness::PrivateDaemon> daemon_;
   std::unique_ptr<harness::PagedWorker> worker_;
   std::unique_ptr<Client> client_;

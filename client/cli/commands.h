@@ -38,9 +38,11 @@ class Menu {
 void AddDuration(CLI::App& command, const std::string& name, absl::Duration& variable,
                  const std::string& help);
 
-// One file each.
+// Each of these adds the commands of one source file.
 void AddStatus(Menu& menu);
 void AddTop(Menu& menu);
+void AddExplain(Menu& menu);
+void AddSizing(Menu& menu);
 void AddLists(Menu& menu);
 void AddSweeps(Menu& menu);
 void AddControls(Menu& menu);
@@ -48,5 +50,6 @@ void AddConfig(Menu& menu);
 void AddDoctor(Menu& menu);
 void AddDemo(Menu& menu);
 void AddDemoWorker(Menu& menu);
+void AddHelp(Menu& menu);
 
 }  // namespace kvdepot::cli

@@ -8,9 +8,6 @@
 namespace kvdepot::cli {
 namespace {
 
-// Where the files in deploy/ put it.
-constexpr const char* kServiceSocket = "/run/kvdepot/kvdepot.sock";
-
 bool MayExist(const std::string& socket) {
   return access(AdminSocketPath(socket).c_str(), F_OK) == 0 || errno == EACCES;
 }
@@ -28,25 +25,24 @@ void CommonOptions::AddTo(CLI::App& app) {
     return app.add_option(name, variable, help)->type_name(type)->check(not_empty);
   };
   app.add_flag("--json", json, "Print JSON");
-  CLI::Option* const local = add(
-      "--socket", socket, "PATH",
-      fmt::format("The daemon's socket (default {}, or {})", DefaultSocketPath(), kServiceSocket));
+  CLI::Option* const local =
+      add("--socket", socket, "PATH",
+          fmt::format("The daemon's socket (default $KVDEPOT_SOCKET, {} or {})",
+                      DefaultSocketPath(), kServiceSocketPath));
   add("--address", address, "HOST:PORT", "Use the daemon's tcp.admin instead")->excludes(local);
-  add("--token-file", token_file, "FILE", "Its access.admin_token, or to read, its tcp.token");
-  add("--ca", ca_file, "FILE", "Who signed its TLS certificate");
+  add("--token-file", token_file, "FILE",
+      "Holds the daemon's access.admin_token, or its tcp.token for reading only");
+  add("--ca", ca_file, "FILE", "The authority that signed the daemon's TLS certificate");
   CLI::Option* const key = add("--key", key_file, "FILE", "The private key of --certificate");
-  key->needs(
-      add("--certificate", certificate_file, "FILE", "Ours, for its tcp.client_ca")->needs(key));
+  key->needs(add("--certificate", certificate_file, "FILE",
+                 "A client certificate, for a daemon with tcp.client_ca")
+                 ->needs(key));
 }
 
-std::string CommonOptions::Socket() const {
-  if (!socket.empty()) return socket;
-  return !MayExist(DefaultSocketPath()) && MayExist(kServiceSocket) ? kServiceSocket
-                                                                    : DefaultSocketPath();
-}
+std::string CommonOptions::Socket() const { return socket.empty() ? FindSocket() : socket; }
 
 absl::StatusOr<client::AdminTarget> CommonOptions::Target() const {
-  client::AdminTarget target{.socket = Socket(), .address = address};
+  client::AdminTarget target{.socket = Socket(), .address = address, .was_found = socket.empty()};
   if (address.empty() && MayExist(target.socket)) {
     KVD_RETURN_IF_ERROR(CheckSocketFolder(target.socket));
   }
@@ -60,11 +56,12 @@ absl::StatusOr<client::AdminTarget> CommonOptions::Target() const {
 }
 
 absl::Status CommonOptions::WithOtherPlaces(const absl::Status& status) const {
-  if (!absl::IsUnavailable(status) || !socket.empty() || !address.empty() || MayExist(Socket())) {
+  if (!absl::IsUnavailable(status) || !socket.empty() || !address.empty() ||
+      SocketFromEnvironment() || MayExist(Socket())) {
     return status;
   }
   return absl::UnavailableError(
-      fmt::format("{} (there is none at {} either)", MessageOf(status), Quote(kServiceSocket)));
+      fmt::format("{} (there is none at {} either)", MessageOf(status), Quote(kServiceSocketPath)));
 }
 
 }  // namespace kvdepot::cli

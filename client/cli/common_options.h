@@ -10,7 +10,7 @@ namespace kvdepot::cli {
 struct CommonOptions {
   void AddTo(CLI::App& app);
 
-  // The one that was named, or else the first of the usual ones that exists.
+  // The one that was named, or else the one that FindSocket finds.
   std::string Socket() const;
   // Reads the files that the options name.
   absl::StatusOr<client::AdminTarget> Target() const;

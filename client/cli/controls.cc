@@ -3,6 +3,7 @@
 #include <absl/strings/str_join.h>
 
 #include "client/cli/commands.h"
+#include "client/cli/names.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
 #include "common/status.h"
@@ -20,13 +21,17 @@ constexpr auto kSlowCall = std::chrono::minutes(2);
 struct ControlArguments {
   std::optional<std::string> tenant;
   std::optional<std::string> size;
+  bool disk = false;
+  bool unlisted = false;
   absl::Duration timeout = absl::Minutes(10);
   uint64_t worker = 0;
   std::optional<std::string> level;
 };
 
-absl::Status SetQuota(const std::string& tenant, const std::string& size, const Admin& admin) {
-  v1::SetQuotaRequest request;
+template <typename Request>
+absl::Status SetQuota(Admin::Unary<Request, v1::SetQuotaResponse> method, const std::string& tenant,
+                      const std::string& size, const Admin& admin) {
+  Request request;
   request.set_tenant(tenant);
   if (size != "none") {
     KVD_ASSIGN_OR_RETURN(const uint64_t bytes, ParseBytes(size));
@@ -34,22 +39,41 @@ absl::Status SetQuota(const std::string& tenant, const std::string& size, const 
     if (bytes > 0 && bytes < 1024) return InvalidArgument("{} has no unit; add one", Quote(size));
     request.set_quota_bytes(bytes);
   }
-  return admin.Call(&Stub::SetQuota, request, kSlowCall).status();
+  return admin.Call(method, request, kSlowCall).status();
 }
 
 absl::Status Quota(const ControlArguments& arguments, const Admin& admin, bool json) {
+  if (arguments.tenant && !arguments.unlisted) {
+    KVD_ASSIGN_OR_RETURN(const Names names, Names::Fetch(admin));
+    if (const absl::Status known =
+            names.CheckTenant(*arguments.tenant, Names::Unknown::kRefuseTypos);
+        !known.ok()) {
+      return {known.code(), MessageOf(known) + ", and --unlisted is for a new one"};
+    }
+  }
   if (arguments.tenant && arguments.size) {
-    KVD_RETURN_IF_ERROR(SetQuota(*arguments.tenant, *arguments.size, admin));
+    KVD_RETURN_IF_ERROR(
+        arguments.disk ? SetQuota(&Stub::SetDiskQuota, *arguments.tenant, *arguments.size, admin)
+                       : SetQuota(&Stub::SetQuota, *arguments.tenant, *arguments.size, admin));
   }
   KVD_ASSIGN_OR_RETURN(const auto status, admin.Call(&Stub::GetStatus));
+  const bool has_disk = std::ranges::count(status.tiers(), "disk", &v1::TierStatus::name) > 0;
+  std::vector<std::string> headings = {"TENANT", ">USED", ">QUOTA", ">FULL"};
+  if (has_disk) headings.insert(headings.end(), {">ON DISK", ">QUOTA", ">FULL"});
   Json list = Json::array();
-  Table table({"TENANT", ">USED", ">QUOTA", ">FULL"});
+  Table table(headings);
   for (const v1::TenantStatus& tenant : status.tenants()) {
     if (arguments.tenant && tenant.name() != arguments.tenant) continue;
     list.push_back(ToJson(tenant));
-    table.Add({Printable(tenant.name()), FormatBytes(tenant.used_bytes()),
-               tenant.has_quota_bytes() ? FormatBytes(tenant.quota_bytes()) : "none",
-               Percent(tenant.used_bytes(), tenant.quota_bytes())});
+    std::vector<std::string> cells = {Printable(tenant.name())};
+    const auto add = [&](uint64_t used, bool has_quota, uint64_t quota) {
+      cells.insert(cells.end(), {FormatBytes(used), has_quota ? FormatBytes(quota) : "none",
+                                 Percent(used, quota)});
+    };
+    add(tenant.used_bytes(), tenant.has_quota_bytes(), tenant.quota_bytes());
+    if (has_disk)
+      add(tenant.disk_used_bytes(), tenant.has_disk_quota_bytes(), tenant.disk_quota_bytes());
+    table.Add(std::move(cells));
   }
   PrintResult(json, {{"tenants", list}},
               list.empty() ? "No quota, and no objects." : table.Render());
@@ -81,14 +105,38 @@ absl::Status Resize(const ControlArguments& arguments, const Admin& admin, bool 
   return absl::OkStatus();
 }
 
+std::string_view Explain(std::string_view drop_reason) {
+  static const std::map<std::string_view, std::string_view> kTexts = {
+      {"evicted", "they left the host pool before their write"},
+      {"no_head", "the tier lacks an earlier chunk of their prompt"},
+      {"queue_full", "too many were waiting for the tier"},
+      {"over_budget", "disk.daily_writes was spent"},
+      {"no_room", "disk.size or the tenant's disk quota is too small for them"},
+      {"purged", "they or their prompt's head may be older than a purge"},
+      {"local_only", "they or their prompt's head came from this daemon's disk or an earlier pool"},
+      {"failed", "the tier was down or did not answer"}};
+  const auto found = kTexts.find(drop_reason);
+  return found == kTexts.end() ? "see docs/tiers.md" : found->second;
+}
+
 template <typename Request>
 absl::Status AwaitFlush(Admin::Streaming<Request, v1::Progress> method, const char* doing,
                         const char* done, const ControlArguments& arguments, const Admin& admin,
                         bool json) {
   KVD_ASSIGN_OR_RETURN(const v1::Progress total, Await(method, {}, doing, arguments, admin));
-  PrintResult(json, {{"objects", total.objects()}, {"bytes", total.bytes()}},
-              fmt::format("{} Lower tiers have {} from the host pool; {} had to be written.", done,
-                          Counted(total.objects(), "object"), FormatBytes(total.bytes())));
+  std::string text =
+      fmt::format("{} Lower tiers have {} from the host pool; {} had to be written.", done,
+                  Counted(total.objects(), "object"), FormatBytes(total.bytes()));
+  Json left_out = Json::array();
+  for (const v1::LeftOut& some : total.left_out()) {
+    left_out.push_back(ToJson(some));
+    text +=
+        fmt::format("\n{} the {} tier: {} ({}: {}).",
+                    some.earlier() ? "Dropped before this flush by" : "Left out of", some.tier(),
+                    Counted(some.objects(), "object"), some.reason(), Explain(some.reason()));
+  }
+  PrintResult(
+      json, {{"objects", total.objects()}, {"bytes", total.bytes()}, {"left_out", left_out}}, text);
   return absl::OkStatus();
 }
 
@@ -149,12 +197,16 @@ void AddControls(Menu& menu) {
       return run(*arguments, admin, json);
     });
   };
-  CLI::App& quota = add({"quota",
-                         "Show the tenants' quotas, or set one until a restart",
-                         {"quota", "quota chat 16GiB", "quota chat none"}},
-                        Quota);
+  CLI::App& quota =
+      add({"quota",
+           "Show the tenants' quotas, or set one",
+           {"quota", "quota chat 16GiB", "quota chat 1TiB --disk", "quota chat none"}},
+          Quota);
   quota.add_option("tenant", arguments->tenant, "The tenant's name");
   quota.add_option("size", arguments->size, "Its share of the host pool, or none");
+  quota.add_flag("--disk", arguments->disk, "Set its share of the disk tier instead");
+  quota.add_flag("--unlisted", arguments->unlisted,
+                 "Accept a tenant that the daemon does not know yet");
 
   CLI::App& resize = add({"resize",
                           "Grow or shrink the host pool while the daemon serves",

@@ -1,10 +1,9 @@
 // kvdepot: the operator's command.
 
-#include <grpc/support/log.h>
-
 #include "client/cli/commands.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "proto/grpc_log.h"
 
 namespace kvdepot::cli {
 
@@ -39,14 +38,16 @@ void AddDuration(CLI::App& command, const std::string& name, absl::Duration& var
 
 namespace {
 
+void IgnoreLine(const std::string& /*line*/) {}
+
 int Main(int argc, char** argv) {
-  gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});  // A call's status tells as much.
+  rpc::RedirectGrpcLog<IgnoreLine>();  // A call's status tells as much.
   CLI::App app("Inspects and controls kvdepotd, the KV-cache offload daemon.", "kvdepot");
   app.fallthrough();
   app.set_version_flag("--version", KVDEPOT_VERSION);
   Menu menu(app);
-  for (const auto add : {AddStatus, AddTop, AddLists, AddSweeps, AddControls, AddConfig, AddDoctor,
-                         AddDemo, AddDemoWorker}) {
+  for (const auto add : {AddStatus, AddTop, AddExplain, AddSizing, AddLists, AddSweeps, AddControls,
+                         AddConfig, AddDoctor, AddDemo, AddDemoWorker, AddHelp}) {
     add(menu);
   }
   app.footer(

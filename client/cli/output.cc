@@ -4,6 +4,8 @@
 #include <absl/strings/escaping.h>
 #include <fmt/format.h>
 
+#include <numeric>
+
 namespace kvdepot::cli {
 namespace {
 
@@ -15,12 +17,22 @@ size_t WidthOf(const std::string& text) {
   return 2 * text.size() - fmt::formatted_size("{:{}}", text, text.size());
 }
 
+// As much of the end of the text as fits, since the names of models differ there.
+std::string EndOf(std::string text, size_t columns) {
+  if (WidthOf(text) <= columns) return text;
+  const auto goes_on_a_letter = [](char byte) { return (byte & 0xC0) == 0x80; };
+  while (goes_on_a_letter(text.front()) || WidthOf(text) + 2 > columns) text.erase(0, 1);
+  return ".." + text;
+}
+
 // NOLINTBEGIN(misc-no-recursion): as deep as the schema, which has no cycle.
 
 // These two cover the kinds of field that admin.proto has.
 Json ValueOf(const Message& message, const FieldDescriptor& field) {
   const google::protobuf::Reflection& fields = *message.GetReflection();
-  if (field.has_optional_keyword() && !fields.HasField(message, &field)) return nullptr;
+  // Protobuf puts each `optional` field into a oneof of its own, which is not a real one.
+  const bool is_optional = field.containing_oneof() != field.real_containing_oneof();
+  if (is_optional && !fields.HasField(message, &field)) return nullptr;
   switch (field.type()) {
     case FieldDescriptor::TYPE_MESSAGE:
       return ToJson(fields.GetMessage(message, &field));
@@ -29,7 +41,7 @@ Json ValueOf(const Message& message, const FieldDescriptor& field) {
     case FieldDescriptor::TYPE_BYTES:
       return absl::BytesToHexString(fields.GetString(message, &field));
     case FieldDescriptor::TYPE_ENUM:
-      return WordFor(fields.GetEnum(message, &field)->name());
+      return WordFor(std::string(fields.GetEnum(message, &field)->name()));
     case FieldDescriptor::TYPE_BOOL:
       return fields.GetBool(message, &field);
     case FieldDescriptor::TYPE_UINT32:
@@ -78,22 +90,36 @@ void PrintResult(bool json, const Json& value, const std::string& sentence) {
 
 Table::Table(std::vector<std::string> headings) {
   for (std::string& heading : headings) {
-    right_.push_back(heading.starts_with('>'));
-    if (right_.back()) heading.erase(0, 1);
+    const bool is_marked = heading.starts_with('>') || heading.starts_with('~');
+    marks_ += is_marked ? heading.front() : ' ';
+    if (is_marked) heading.erase(0, 1);
   }
   Add(std::move(headings));
 }
 
-std::string Table::Render() const {
-  std::vector<size_t> widths(right_.size());
+std::string Table::Render(size_t columns) const {
+  constexpr size_t kGap = 2;
+  constexpr size_t kShortestName = 6;
+  std::vector<size_t> widths(marks_.size());
   for (const std::vector<std::string>& row : rows_) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], WidthOf(row[i]));
   }
+  while (std::accumulate(widths.begin(), widths.end(), kGap * (widths.size() - 1)) > columns) {
+    size_t* widest = nullptr;
+    for (size_t i = 0; i < widths.size(); ++i) {
+      if (marks_[i] == '~' && widths[i] > (widest != nullptr ? *widest : kShortestName))
+        widest = &widths[i];
+    }
+    if (widest == nullptr) break;
+    --*widest;
+  }
+
   std::string text;
   for (const std::vector<std::string>& row : rows_) {
     for (size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - WidthOf(row[i]), ' ');
-      text += (right_[i] ? padding + row[i] : row[i] + padding) + "  ";
+      const std::string cell = EndOf(row[i], widths[i]);
+      const std::string padding(widths[i] - WidthOf(cell), ' ');
+      text += (marks_[i] == '>' ? padding + cell : cell + padding) + std::string(kGap, ' ');
     }
     text.erase(text.find_last_not_of(' ') + 1);
     text += '\n';

@@ -19,21 +19,22 @@ Json ToJson(const google::protobuf::Message& message);
 // In ASCII, so that no terminal obeys a worker's text. `one_line` is for an item of a stream.
 void PrintJson(const Json& value, bool one_line = false);
 
-// Prints one or the other.
+// Prints the value as JSON, or else the sentence.
 void PrintResult(bool json, const Json& value, const std::string& sentence);
 
 class Table {
  public:
-  // A heading that starts with '>' makes a column of numbers, which is aligned right.
+  // A heading that starts with '>' makes a column of numbers, which is aligned right. One
+  // that starts with '~' makes a column of names, which may lose their beginnings.
   explicit Table(std::vector<std::string> headings);
 
   // Others' text must have gone through Printable.
   void Add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
-  // Without the end of the last line.
-  std::string Render() const;
+  // Without the end of the last line. It shortens names to fit so many columns.
+  std::string Render(size_t columns = SIZE_MAX) const;
 
  private:
-  std::vector<bool> right_;
+  std::string marks_;  // For each column: '>', '~' or a space.
   std::vector<std::vector<std::string>> rows_;
 };
 

@@ -1,6 +1,6 @@
 #include "client/cli/progress.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "client/cli/output.h"
 

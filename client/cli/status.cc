@@ -25,12 +25,24 @@ std::string Fill(uint64_t used, uint64_t capacity) {
 void PrintTier(const v1::TierStatus& tier) {
   const std::string fill =
       tier.capacity_bytes() == 0 ? "" : Fill(tier.used_bytes(), tier.capacity_bytes()) + ", ";
-  PrintRow(tier.name(), fmt::format("{}{}{}", tier.reachable() ? "" : "DOWN, ", fill, tier.mode()));
+  const uint64_t rate = tier.read_bytes_per_second();
+  PrintRow(tier.name(), fmt::format("{}{}{}{}", tier.reachable() ? "" : "DOWN, ", fill, tier.mode(),
+                                    rate == 0 ? "" : ", read at " + FormatBytes(rate) + "/s"));
   PrintRow("",
            fmt::format("{} hit, {} read, {} written, {} dropped, {}",
                        Counted(tier.hit_tokens(), "token"), FormatBytes(tier.read_bytes()),
                        FormatBytes(tier.written_bytes()), Counted(tier.dropped_objects(), "object"),
                        Counted(tier.failures(), "failure")));
+  std::string reasons;
+  for (const v1::DroppedObjects& dropped : tier.dropped()) {
+    if (dropped.objects() == 0) continue;
+    reasons += fmt::format("{} {} {}", reasons.empty() ? ":" : ",", Number(dropped.objects()),
+                           dropped.reason());
+  }
+  PrintRow("", fmt::format("{} offered: {} written, {} present, {} queued, {} dropped{}",
+                           Counted(tier.offered_objects(), "object"),
+                           Number(tier.written_objects()), Number(tier.present_objects()),
+                           Number(tier.queued_objects()), Number(tier.dropped_objects()), reasons));
   if (!tier.last_error().empty()) PrintRow("", "last error: " + tier.last_error());
 }
 
@@ -57,9 +69,41 @@ void PrintPools(const v1::GetStatusResponse& status) {
                          FormatBytes(gpu.cache_bytes()), FormatBytes(gpu.cache_read_bytes())));
   }
   for (const v1::TenantStatus& tenant : status.tenants()) {
-    if (!tenant.has_quota_bytes()) continue;
-    PrintRow("quota", fmt::format("{}: {}", Printable(tenant.name()),
-                                  Fill(tenant.used_bytes(), tenant.quota_bytes())));
+    const std::string name = Printable(tenant.name());
+    if (tenant.has_quota_bytes())
+      PrintRow("quota", name + ": " + Fill(tenant.used_bytes(), tenant.quota_bytes()));
+    if (tenant.has_disk_quota_bytes())
+      PrintRow("disk quota",
+               name + ": " + Fill(tenant.disk_used_bytes(), tenant.disk_quota_bytes()));
+  }
+}
+
+void PrintMissesAndSavings(const v1::Counters& total) {
+  std::vector<v1::MissedTokens> misses(total.misses().begin(), total.misses().end());
+  std::erase_if(misses, [](const v1::MissedTokens& missed) { return missed.tokens() == 0; });
+  std::ranges::stable_sort(misses, std::greater(), &v1::MissedTokens::tokens);
+  for (const char* label = "misses"; const v1::MissedTokens& missed : misses) {
+    PrintRow(std::exchange(label, ""),
+             fmt::format("{} {} ({})", Counted(missed.tokens(), "token"), missed.reason(),
+                         Percent(missed.tokens(), total.lookup_tokens())));
+  }
+  if (const uint64_t saved = total.saved_prefill_ms(); saved > 0) {
+    PrintRow("saved", (saved < 10'000 ? Number(saved) + " ms" : Age(saved / 1000)) + " of prefill");
+  }
+}
+
+// Only what has happened, since most daemons see neither.
+void PrintHintsAndFetches(const v1::Holdings& now, const v1::Counters& total) {
+  if (now.retentions() + total.dropped_retentions() > 0) {
+    PrintRow("retained",
+             fmt::format("{} for {}; {} ended early at a limit", FormatBytes(now.retained_bytes()),
+                         Counted(now.retentions(), "hint"), Number(total.dropped_retentions())));
+  }
+  for (const v1::AbandonedFetches& some : total.abandoned_fetches()) {
+    if (some.fetches() == 0) continue;
+    PrintRow("fetches",
+             fmt::format("{} given up as {}, which left {} in the lower tiers",
+                         Number(some.fetches()), some.reason(), Counted(some.tokens(), "token")));
   }
 }
 
@@ -87,6 +131,8 @@ absl::Status ShowStatus(const Admin& admin, bool json) {
                                   Number(total.lookup_tokens()),
                                   Percent(total.hit_tokens(), total.lookup_tokens()),
                                   Counted(now.leases(), "lease")));
+  PrintMissesAndSavings(total);
+  PrintHintsAndFetches(now, total);
   PrintRow("transfers",
            fmt::format("{} loaded, {} stored, {} pending, {} failed",
                        FormatBytes(total.loaded_bytes()), FormatBytes(total.stored_bytes()),
@@ -108,8 +154,7 @@ absl::Status CheckHealth(const HealthArguments& arguments, const Admin& admin, b
   };
   while (!healthy() && absl::Now() < deadline) {
     absl::SleepFor(absl::Milliseconds(50));
-    // A channel that has failed to connect waits for seconds before it tries again.
-    status = Admin(admin.target()).Call(&Admin::Stub::GetStatus);
+    status = admin.Reconnected().Call(&Admin::Stub::GetStatus);
   }
   KVD_RETURN_IF_ERROR(status.status());
   PrintResult(json, {{"state", status->state()}}, status->state());
@@ -141,8 +186,9 @@ void AddStatus(Menu& menu) {
        "Exit with 0 if the daemon is ready, for probes and scripts",
        {"health --live", "health --wait 1m"}},
       [arguments](const Admin& admin, bool json) { return CheckHealth(*arguments, admin, json); });
-  health.add_flag("--live", arguments->live, "It need only answer");
-  AddDuration(health, "--wait", arguments->wait, "Give it this long to get there");
+  health.add_flag("--live", arguments->live,
+                  "Succeed if the daemon answers, even if it is not ready");
+  AddDuration(health, "--wait", arguments->wait, "Keep trying for this long");
   menu.AddAdmin({"version", "Show this command's version, and the daemon's", {"version"}},
                 ShowVersion);
 }

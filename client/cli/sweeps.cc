@@ -2,10 +2,11 @@
 
 #include <absl/strings/ascii.h>
 
-#include <filesystem>
+#include <iostream>
 
 #include "client/cli/commands.h"
 #include "client/cli/lists.h"
+#include "client/cli/names.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
 #include "common/hash.h"
@@ -17,63 +18,58 @@ namespace {
 
 using client::Admin;
 
-template <typename Request, Admin::Streaming<Request, v1::Progress> kMethod>
-absl::StatusOr<v1::Progress> Sweep(const Admin& admin, const v1::Selection& selection,
-                                   const char* doing) {
-  Request request;
-  *request.mutable_selection() = selection;
-  return CallWithProgress(admin, kMethod, request, doing);
+struct SweepArguments : NameArguments {
+  bool all = false;
+  // For a purge.
+  std::optional<std::string> salt;
+  bool yes = false;
+  bool dry_run = false;
+  bool erase = false;
+  bool unlisted = false;
+  // For a pin.
+  std::optional<std::string> request_id;
+  uint64_t tokens = 0;
+};
+
+absl::Status CheckSomethingIsNamed(const SweepArguments& arguments) {
+  if (arguments.salt == "") return InvalidArgument("the salt is empty; name one");
+  if (arguments.all || arguments.tenant || arguments.name_space || arguments.salt)
+    return absl::OkStatus();
+  return InvalidArgument("name a namespace, a --tenant, or --all");
 }
 
-struct Verb {
-  Menu::Entry entry;
-  absl::StatusOr<v1::Progress> (*call)(const Admin&, const v1::Selection&, const char* doing);
-  const char* doing;
-  const char* done;
-  bool asks = false;
-};
-
-struct SweepArguments {
-  std::optional<std::string> name_space;
-  std::optional<std::string> tenant;
-  bool all = false;
-  bool yes = false;
-};
-
-// The namespaces that the arguments mean. A model may have several; an id must name one.
-absl::StatusOr<v1::ListNamespacesResponse> Find(const SweepArguments& arguments,
-                                                const Admin& admin) {
-  constexpr size_t kShortestId = 4;
-  KVD_ASSIGN_OR_RETURN(const auto list, admin.Call(&Admin::Stub::ListNamespaces));
-  const std::string name = arguments.name_space.value_or("");
-  // The vLLM connector names a folder of weights by its resolved path.
-  std::error_code not_a_folder;
-  const std::string folder = std::filesystem::canonical(name, not_a_folder).string();
-  v1::ListNamespacesResponse by_model;
-  v1::ListNamespacesResponse by_id;
-  for (const v1::NamespaceStatus& status : list.namespaces()) {
-    if (arguments.tenant && status.tenant() != arguments.tenant) continue;
-    const std::string& model = status.namespace_().model();
-    if (!arguments.name_space || model == name || (!not_a_folder && model == folder)) {
-      *by_model.add_namespaces() = status;
-    } else if (name.size() >= kShortestId && status.id().starts_with(name)) {
-      *by_id.add_namespaces() = status;
-    }
+v1::Selection SelectionOf(const SweepArguments& arguments,
+                          const v1::ListNamespacesResponse& found) {
+  v1::Selection selection;
+  selection.set_all(arguments.all);
+  if (!arguments.name_space) {
+    selection.set_tenant(arguments.tenant.value_or(""));
+    return selection;
   }
-  if (!arguments.name_space || !by_model.namespaces().empty()) return by_model;
-  if (by_id.namespaces().empty() && arguments.tenant &&
-      KeyFromHex(name)) {  // A lower tier may have it.
-    v1::NamespaceStatus& unlisted = *by_id.add_namespaces();
-    unlisted.set_id(name);
-    unlisted.set_tenant(*arguments.tenant);
+  for (const auto& status : found.namespaces()) selection.add_namespace_ids(status.id());
+  if (found.namespaces().empty() && KeyFromHex(*arguments.name_space)) {
+    selection.add_namespace_ids(*arguments.name_space);  // A lower tier may have it.
   }
-  if (by_id.namespaces_size() == 1) return by_id;
-  return absl::NotFoundError(
-      by_id.namespaces().empty()
-          ? fmt::format("no namespace has the id or model {}; `kvdepot namespaces` lists them. For "
-                        "one that only a lower tier holds, give its whole id and --tenant",
-                        Quote(name))
-          : fmt::format("several ids start with {}; give more digits", Quote(name)));
+  if (!selection.namespace_ids().empty()) selection.set_tenant(arguments.tenant.value_or(""));
+  return selection;
+}
+
+std::string Amount(uint64_t objects, uint64_t bytes) {
+  return fmt::format("{} ({})", Counted(objects, "object"), FormatBytes(bytes));
+}
+
+v1::PurgeRequest PurgeRequestOf(const SweepArguments& arguments, const Names& names) {
+  v1::PurgeRequest request;
+  request.set_erase(arguments.erase);
+  // A daemon of an earlier release reads only the selection, so that must not be too wide.
+  if (!arguments.salt)
+    *request.mutable_selection() = SelectionOf(arguments, names.Select(arguments));
+  if (!arguments.salt && (!arguments.name_space || names.MeansAnId(arguments))) return request;
+  v1::PurgeRequest::Named& named =
+      arguments.salt ? *request.mutable_salt() : *request.mutable_model();
+  named.set_name(arguments.salt.value_or(arguments.ModelAmong(names.models())));
+  named.set_tenant(arguments.tenant.value_or(""));
+  return request;
 }
 
 absl::Status Confirm(const SweepArguments& arguments, const v1::ListNamespacesResponse& found) {
@@ -81,8 +77,12 @@ absl::Status Confirm(const SweepArguments& arguments, const v1::ListNamespacesRe
   if (!arguments.name_space) {
     what = arguments.tenant ? "all of tenant " + Quote(*arguments.tenant) : "everything";
   }
+  if (arguments.salt)
+    what = fmt::format("what has the salt {} in {}", Quote(*arguments.salt),
+                       arguments.tenant ? "tenant " + Quote(*arguments.tenant) : "any tenant");
   if (!found.namespaces().empty()) fmt::print(stderr, "{}\n\n", TableOf(found));
-  fmt::print(stderr, "Purge {}, in every tier? [y/N] ", what);
+  fmt::print(stderr, "Purge {}{}, in every tier? [y/N] ", arguments.erase ? "and erase " : "",
+             what);
   std::string answer;
   if (!std::getline(std::cin, answer)) fmt::print(stderr, "\n");
   answer = absl::AsciiStrToLower(absl::StripAsciiWhitespace(answer));
@@ -90,66 +90,150 @@ absl::Status Confirm(const SweepArguments& arguments, const v1::ListNamespacesRe
   return absl::AbortedError("nothing was purged; answer y, or give --yes");
 }
 
-absl::Status Run(const Verb& verb, const SweepArguments& arguments, const Admin& admin, bool json) {
-  // An empty name is most likely a shell's unset variable.
-  if ((!arguments.all && !arguments.tenant && !arguments.name_space) || arguments.tenant == "" ||
-      arguments.name_space == "") {
-    return InvalidArgument("name a namespace, a --tenant, or --all");
+void PrintPurge(const SweepArguments& arguments, const v1::Progress& total, int namespaces,
+                bool json) {
+  Json result = {{"objects", total.objects()}, {"bytes", total.bytes()}, {"tiers", Json::array()}};
+  const std::string amount = Amount(total.objects(), total.bytes());
+  std::string text =
+      arguments.dry_run
+          ? fmt::format("Nothing was purged. A purge would drop {} from the host pool.", amount)
+          : fmt::format("Purged {} {}, and what any lower tier had.", amount,
+                        arguments.salt ? "of that salt" : "in " + Counted(namespaces, "namespace"));
+  for (const v1::TierObjects& tier : total.tiers()) {
+    result["tiers"].push_back(ToJson(tier));
+    if (arguments.dry_run)
+      text +=
+          fmt::format("\nThe {} tier has {}.", tier.tier(), Amount(tier.objects(), tier.bytes()));
   }
-  KVD_ASSIGN_OR_RETURN(const v1::ListNamespacesResponse found, Find(arguments, admin));
-  v1::Selection selection;
-  selection.set_all(arguments.all);
-  selection.set_tenant(arguments.tenant.value_or(""));
-  if (arguments.name_space) {
-    for (const auto& status : found.namespaces()) selection.add_namespace_ids(status.id());
+  if (total.erased())
+    text +=
+        "\nThe bytes are overwritten in the host pool and on any disk, and deleted from any "
+        "cluster.";
+  if (!arguments.dry_run) {
+    text +=
+        "\nA purge does not reach an engine's own prefix cache, which may store the same prompts\n"
+        "again. Before a purge, restart vLLM, or run `curl -X POST ENGINE/reset_prefix_cache` if "
+        "it\n"
+        "was started with VLLM_SERVER_DEV_MODE=1.";
   }
-  if (verb.asks && !arguments.yes) KVD_RETURN_IF_ERROR(Confirm(arguments, found));
+  PrintResult(json, result, text);
+}
 
-  KVD_ASSIGN_OR_RETURN(const v1::Progress total, verb.call(admin, selection, verb.doing));
-  PrintResult(json, {{"objects", total.objects()}, {"bytes", total.bytes()}},
-              fmt::format("{} {} ({}) in {}{}.", verb.done, Counted(total.objects(), "object"),
-                          FormatBytes(total.bytes()), Counted(found.namespaces_size(), "namespace"),
-                          verb.asks ? ", and what any lower tier had" : ""));
+absl::Status Purge(const SweepArguments& arguments, const Admin& admin, bool json) {
+  KVD_RETURN_IF_ERROR(CheckSomethingIsNamed(arguments));
+  KVD_ASSIGN_OR_RETURN(const Names names, Names::Fetch(admin));
+  const Names::Unknown unknown = arguments.unlisted      ? Names::Unknown::kAccept
+                                 : names.may_lack_some() ? Names::Unknown::kRefuseTypos
+                                                         : Names::Unknown::kRefuse;
+  if (const absl::Status known = names.Check(arguments, unknown); !known.ok()) {
+    const char* const hint =
+        absl::IsNotFound(known) ? ", and --unlisted purges it all the same" : "";
+    return {known.code(), MessageOf(known) + hint};
+  }
+  const v1::ListNamespacesResponse found = names.Select(arguments);
+  if (!arguments.yes && !arguments.dry_run) KVD_RETURN_IF_ERROR(Confirm(arguments, found));
+
+  KVD_ASSIGN_OR_RETURN(
+      const v1::Progress total,
+      CallWithProgress(admin, arguments.dry_run ? &Admin::Stub::PreviewPurge : &Admin::Stub::Purge,
+                       PurgeRequestOf(arguments, names),
+                       arguments.dry_run ? "counting" : "purging"));
+  PrintPurge(arguments, total, found.namespaces_size(), json);
+  if (arguments.dry_run || arguments.erase == total.erased()) return absl::OkStatus();
+  return absl::UnimplementedError("nothing was erased, since the daemon is too old; upgrade it");
+}
+
+template <typename Request>
+absl::Status ChangePins(Admin::Streaming<Request, v1::Progress> method, const char* done,
+                        const SweepArguments& arguments, const Admin& admin, bool json) {
+  KVD_ASSIGN_OR_RETURN(const Names names, Names::Fetch(admin));
+  KVD_RETURN_IF_ERROR(names.Check(arguments, Names::Unknown::kRefuse));
+  const v1::ListNamespacesResponse found = names.Select(arguments);
+  Request request;
+  if (arguments.request_id) {
+    request.mutable_prompt()->mutable_request()->set_request_id(*arguments.request_id);
+    request.mutable_prompt()->mutable_request()->set_tenant(arguments.tenant.value_or(""));
+    request.mutable_prompt()->set_tokens(arguments.tokens);
+  } else {
+    KVD_RETURN_IF_ERROR(CheckSomethingIsNamed(arguments));
+    *request.mutable_selection() = SelectionOf(arguments, found);
+    if (arguments.name_space && request.selection().namespace_ids().empty()) {
+      return absl::NotFoundError(Quote(*arguments.name_space) + " has nothing cached");
+    }
+  }
+  KVD_ASSIGN_OR_RETURN(const v1::Progress total,
+                       CallWithProgress(admin, method, request, "sweeping"));
+  PrintResult(
+      json, {{"objects", total.objects()}, {"bytes", total.bytes()}},
+      fmt::format("{} {} {}.", done, Amount(total.objects(), total.bytes()),
+                  arguments.request_id ? "of that prompt"
+                                       : "in " + Counted(found.namespaces_size(), "namespace")));
   return absl::OkStatus();
 }
 
-void Add(Menu& menu, const Verb& verb) {
+struct SweepCommand {
+  CLI::App& app;
+  SweepArguments& arguments;
+  CLI::Option* all;
+
+  CLI::Option* AddText(const char* name, std::optional<std::string>& variable,
+                       const char* help) const {
+    return app
+        .add_option_function<std::string>(
+            name, [&variable](const std::string& text) { variable = text; }, help)
+        ->excludes(all, arguments.name_space_option);
+  }
+};
+
+SweepCommand AddSweep(Menu& menu, const Menu::Entry& entry,
+                      std::function<absl::Status(const SweepArguments&, const Admin&, bool)> run) {
   const auto arguments = std::make_shared<SweepArguments>();
-  CLI::App& app = menu.AddAdmin(verb.entry, [verb, arguments](const Admin& admin, bool json) {
-    return Run(verb, *arguments, admin, json);
-  });
-  // Bound to an optional, an empty argument would count as none, and so widen the selection.
-  const auto add = [&](const char* name, std::optional<std::string>& variable, const char* help) {
-    return app.add_option_function<std::string>(
-        name, [&variable](const std::string& text) { variable = text; }, help);
-  };
-  CLI::Option* const name_space =
-      add("namespace", arguments->name_space, "Its id, or a model for all of that model's");
-  CLI::Option* const tenant = add("--tenant", arguments->tenant, "Only this tenant's");
-  app.add_flag("--all", arguments->all, "Every namespace")->excludes(name_space, tenant);
-  if (verb.asks) app.add_flag("-y,--yes", arguments->yes, "Do not ask first");
+  CLI::App& app =
+      menu.AddAdmin(entry, [arguments, run = std::move(run)](const Admin& admin, bool json) {
+        return run(*arguments, admin, json);
+      });
+  arguments->AddTo(app);
+  return {app, *arguments,
+          app.add_flag("--all", arguments->all, "Every namespace")
+              ->excludes(arguments->name_space_option, arguments->tenant_option)};
 }
 
 }  // namespace
 
 void AddSweeps(Menu& menu) {
-  Add(menu, {{"purge",
-              "Drop a namespace, a tenant or everything, in every tier",
-              {"purge meta-llama/Llama-3.1-8B", "purge --tenant chat", "purge --all --yes"}},
-             Sweep<v1::PurgeRequest, &Admin::Stub::Purge>,
-             "purging",
-             "Purged",
-             /*asks=*/true});
-  Add(menu, {{"pin",
-              "Keep what a namespace holds now from eviction",
-              {"pin 5f3a09c2", "pin --tenant chat"}},
-             Sweep<v1::PinRequest, &Admin::Stub::Pin>,
-             "pinning",
-             "Pinned"});
-  Add(menu, {{"unpin", "Let it be evicted again", {"unpin 5f3a09c2", "unpin --all"}},
-             Sweep<v1::UnpinRequest, &Admin::Stub::Unpin>,
-             "unpinning",
-             "Unpinned"});
+  const SweepCommand purge =
+      AddSweep(menu,
+               {"purge",
+                "Drop a model, a tenant, one user's salt or everything, in every tier",
+                {"purge meta-llama/Llama-3.1-8B", "purge --tenant chat --dry-run",
+                 "purge --salt user-42 --erase", "purge --all --yes"}},
+               Purge);
+  purge.AddText("--salt", purge.arguments.salt,
+                "Only what requests with this cache_salt have stored");
+  purge.app.add_flag("-y,--yes", purge.arguments.yes, "Do not ask first");
+  purge.app.add_flag("--dry-run", purge.arguments.dry_run, "Only count what would be dropped");
+  purge.app.add_flag("--erase", purge.arguments.erase, "Also overwrite or delete the bytes");
+  purge.app.add_flag("--unlisted", purge.arguments.unlisted,
+                     "Accept a name that the daemon does not know");
+
+  for (const SweepCommand& command :
+       {AddSweep(menu,
+                 {"pin",
+                  "Keep one prompt, or what a namespace holds now, from eviction",
+                  {"pin --request warm-up --tokens 2000", "pin 5f3a09c2", "pin --tenant chat"}},
+                 std::bind_front(ChangePins<v1::PinRequest>, &Admin::Stub::Pin, "Pinned")),
+        AddSweep(menu,
+                 {"unpin",
+                  "Let a pinned prompt or namespace be evicted again",
+                  {"unpin 5f3a09c2", "unpin --all"}},
+                 std::bind_front(ChangePins<v1::UnpinRequest>, &Admin::Stub::Unpin, "Unpinned"))}) {
+    CLI::Option* const request = command.AddText("--request", command.arguments.request_id,
+                                                 "Only the prompt of this recent request");
+    command.app
+        .add_option("--tokens", command.arguments.tokens, "Only so many of its first tokens")
+        ->needs(request)
+        ->check(CLI::PositiveNumber);
+  }
 }
 
 }  // namespace kvdepot::cli

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include "client/cpp/channel.h"
+#include "common/sockets.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "proto/rpc.h"
@@ -35,6 +36,13 @@ std::shared_ptr<grpc::Channel> ChannelTo(const AdminTarget& target) {
 
 Admin::Admin(AdminTarget target)
     : target_(std::move(target)), stub_(v1::Admin::NewStub(ChannelTo(target_))) {}
+
+Admin Admin::Reconnected() const {
+  AdminTarget target = target_;
+  const std::string found = target.was_found ? FindSocket() : target.socket;
+  if (CheckSocketFolder(found).ok()) target.socket = found;
+  return Admin(std::move(target));
+}
 
 std::string Admin::Where() const {
   return Quote(target_.address.empty() ? target_.socket : target_.address);

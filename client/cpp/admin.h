@@ -17,6 +17,7 @@ struct AdminTarget {
   std::string token;
   // In PEM. TLS is used if any is set, and always beyond loopback.
   grpc::SslCredentialsOptions tls;
+  bool was_found = false;  // The socket was found, not given.
 };
 
 // Makes operators' calls. They fail with kUnavailable if there is no daemon, or it does not answer.
@@ -31,8 +32,11 @@ class Admin {
 
   explicit Admin(AdminTarget target);
 
+  // A new connection, for which a socket that nobody named is looked for again. One that has
+  // failed to connect would wait for seconds before it tries again.
+  Admin Reconnected() const;
   const AdminTarget& target() const { return target_; }
-  // Quoted.
+  // In quotes, for messages.
   std::string Where() const;
 
   template <typename Request, typename Response>
@@ -41,7 +45,7 @@ class Admin {
     grpc::ClientContext context;
     Prepare(context, timeout);
     Response response;
-    const absl::Status status = Explain((*stub_.*method)(&context, request, &response));
+    absl::Status status = Explain((*stub_.*method)(&context, request, &response));
     if (!status.ok()) return status;
     return response;
   }

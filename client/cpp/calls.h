@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_set.h>
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
+#include <grpcpp/alarm.h>
 #include <grpcpp/client_context.h>
 
 #include <chrono>
@@ -34,6 +35,7 @@ class Calls {
       const absl::MutexLock lock(&mutex_);
       closed_ = true;
       for (grpc::ClientContext* context : pending_) context->TryCancel();
+      for (grpc::Alarm* alarm : alarms_) alarm->Cancel();
     }
     queue_.Shutdown();
     thread_.join();
@@ -67,12 +69,27 @@ class Calls {
     return std::shared_ptr<grpc::ClientContext>(call, &call->context);
   }
 
+  // Calls `done` after the delay, unless the destructor has begun by then.
+  void After(std::chrono::milliseconds delay, std::function<void()> done) {
+    const auto alarm = std::make_shared<grpc::Alarm>();
+    const absl::MutexLock lock(&mutex_);
+    if (closed_) return;
+    alarms_.insert(alarm.get());
+    alarm->Set(&queue_, std::chrono::system_clock::now() + delay,
+               rpc::Tag([this, alarm, done = std::move(done)](bool rang) {
+                 if (rang) done();
+                 const absl::MutexLock relock(&mutex_);
+                 alarms_.erase(alarm.get());
+               }));
+  }
+
   // For a stream, which its owner must end before the destructor.
   grpc::CompletionQueue* queue() { return &queue_; }
 
  private:
   absl::Mutex mutex_;
   absl::flat_hash_set<grpc::ClientContext*> pending_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<grpc::Alarm*> alarms_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 
   grpc::CompletionQueue queue_;

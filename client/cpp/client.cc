@@ -2,6 +2,7 @@
 
 #include "client/cpp/connection.h"
 #include "client/cpp/fork_guard.h"
+#include "client/cpp/liveness.h"
 #include "client/cpp/operation_state.h"
 #include "common/hash.h"
 #include "common/limits.h"
@@ -17,7 +18,21 @@ using Stub = v1::Cache::Stub;
 
 // A live daemon ends a transfer at its timeout, and says why. This is how long we wait for that.
 constexpr auto kAnswerGrace = std::chrono::milliseconds(250);
-constexpr auto kProbeTimeout = std::chrono::hours(24);
+// Longer than the daemon lets any fetch take.
+constexpr auto kLongestFetch = std::chrono::milliseconds(limits::kTimeoutMs);
+
+absl::Status Stalled() { return absl::UnavailableError("the daemon has stopped answering"); }
+
+std::chrono::milliseconds FetchTimeoutOf(const ClientOptions& options) {
+  const bool is_default = options.lookup_timeout == ClientOptions().lookup_timeout;
+  return options.fetch_timeout.value_or(is_default ? kLongestFetch : options.lookup_timeout);
+}
+
+std::future<Hit> Miss(absl::Status status) {
+  std::promise<Hit> miss;
+  miss.set_value({.status = std::move(status)});
+  return miss.get_future();
+}
 
 absl::Status CheckTimeout(const char* field, std::chrono::milliseconds timeout) {
   if (timeout.count() >= 1 && timeout.count() <= limits::kTimeoutMs) return absl::OkStatus();
@@ -34,15 +49,24 @@ absl::Status CheckKeysOf(const StoreRequest& request) {
                          request.first_chunk, request.keys_from + request.keys.size());
 }
 
-Hit HitOf(const absl::StatusOr<v1::LookupResponse>& response) {
-  if (!response.ok()) return {.status = response.status()};
-  if (!response->absent_ranks().empty()) {
+Hit HitOf(const v1::LookupResponse& response) {
+  if (!response.absent_ranks().empty()) {
     return {.status = absl::UnavailableError(
-                fmt::format("rank {} of the instance is not attached", response->absent_ranks(0)))};
+                fmt::format("rank {} of the instance is not attached", response.absent_ranks(0)))};
   }
-  return {.chunks = response->hit_chunks(),
-          .lease = response->lease(),
-          .shared_chunks = response->shared_chunks()};
+  return {.chunks = response.hit_chunks(),
+          .lease = response.lease(),
+          .shared_chunks = response.shared_chunks(),
+          .disk_chunks = response.disk_chunks(),
+          .cluster_chunks = response.cluster_chunks(),
+          .lengths = {response.resumable_chunks().begin(), response.resumable_chunks().end()},
+          .remote_ranks = {response.remote_ranks().begin(), response.remote_ranks().end()}};
+}
+
+Hit HitOf(const v1::HintResponse& response) { return {.chunks = response.cached_chunks()}; }
+
+Hit HitOf(const v1::LocateResponse& response) {
+  return {.places = {response.places().begin(), response.places().end()}};
 }
 
 Outcome OutcomeOf(const v1::LoadResponse& response) {
@@ -78,26 +102,31 @@ class Client::Impl {
  public:
   Impl(const ClientOptions& options, client::Registration registration)
       : lookup_timeout_(options.lookup_timeout),
+        fetch_timeout_(FetchTimeoutOf(options)),
         registration_(std::move(registration)),
-        connection_(options.socket.empty() ? DefaultSocketPath() : options.socket, registration_,
-                    calls_) {}
+        connection_(options.socket, registration_, calls_) {}
 
   const client::Connection& connection() const { return connection_; }
   uint32_t chunk_tokens() const { return registration_.chunk_tokens(); }
 
-  absl::Status Lookup(std::span<const Key> keys, bool second_try,
-                      const std::shared_ptr<std::promise<Hit>>& hit) {
-    KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Link> link, ResponsiveLink());
-    v1::LookupRequest request;
-    request.set_attachment(link->attachment);
-    request.set_keys(std::string(BytesOf(keys)));
-    request.set_second_try(second_try);
-    calls_.Start(*link->stub, &Stub::AsyncLookup, request, lookup_timeout_,
-                 [&calls = calls_, link, hit](const absl::StatusOr<v1::LookupResponse>& response) {
-                   if (absl::IsDeadlineExceeded(response.status())) MarkStalled(calls, link);
-                   hit->set_value(HitOf(response));
-                 });
-    return absl::OkStatus();
+  std::future<Hit> Lookup(v1::LookupRequest request) {
+    const absl::StatusOr<std::shared_ptr<Link>> link = ResponsiveLink();
+    if (!link.ok()) return Miss(link.status());
+    const bool may_fetch = (*link)->info && (*link)->info->has_lower_tiers;
+    return Ask(*link, &Stub::AsyncLookup, std::move(request),
+               may_fetch ? fetch_timeout_ : lookup_timeout_);
+  }
+
+  std::future<Hit> Hint(v1::HintRequest request) {
+    const absl::StatusOr<std::shared_ptr<Link>> link = ResponsiveLink();
+    if (!link.ok()) return Miss(link.status());
+    return Ask(*link, &Stub::AsyncHint, std::move(request), kLongestFetch);
+  }
+
+  std::future<Hit> Locate(v1::LocateRequest request) {
+    const absl::StatusOr<std::shared_ptr<Link>> link = ResponsiveLink();
+    if (!link.ok()) return Miss(link.status());
+    return Ask(*link, &Stub::AsyncLocate, std::move(request), kLongestFetch);
   }
 
   absl::Status Release(uint64_t lease, bool this_rank_only) {
@@ -149,18 +178,30 @@ class Client::Impl {
  private:
   absl::StatusOr<std::shared_ptr<Link>> ResponsiveLink() const {
     KVD_ASSIGN_OR_RETURN(std::shared_ptr<Link> link, connection_.link());
-    if (link->stalled) return absl::UnavailableError("the daemon has stopped answering");
+    if (link->stalled) return Stalled();
     return link;
   }
 
-  // A frozen daemon should cost one timeout, not one for each call. It is left alone until it has
-  // answered an empty lookup.
-  static void MarkStalled(client::Calls& calls, const std::shared_ptr<Link>& link) {
-    if (link->stalled.exchange(true)) return;
-    v1::LookupRequest probe;
-    probe.set_attachment(link->attachment);
-    calls.Start(*link->stub, &Stub::AsyncLookup, probe, kProbeTimeout,
-                [link](const auto& /*response*/) { link->stalled = false; });
+  // However long the timeout is, a frozen daemon costs no more than `lookup_timeout_`.
+  template <typename Request, typename Response>
+  std::future<Hit> Ask(const std::shared_ptr<Link>& link,
+                       client::Calls::Method<Request, Response> method, Request request,
+                       std::chrono::milliseconds timeout) {
+    request.set_attachment(link->attachment);
+    const auto hit = std::make_shared<std::promise<Hit>>();
+    std::future<Hit> future = hit->get_future();
+    auto call =
+        calls_.Start(*link->stub, method, request, timeout,
+                     [&calls = calls_, link, hit](const absl::StatusOr<Response>& response) {
+                       absl::Status status = response.status();
+                       if (absl::IsDeadlineExceeded(status)) client::MarkStalled(calls, link);
+                       if (absl::IsCancelled(status) && link->stalled) {
+                         status = absl::DeadlineExceededError(Stalled().message());
+                       }
+                       hit->set_value(response.ok() ? HitOf(*response) : Hit{.status = status});
+                     });
+    if (timeout > lookup_timeout_) client::Watch(calls_, link, std::move(call), lookup_timeout_);
+    return future;
   }
 
   absl::Status Describe(const Addresses& addresses, size_t chunks, v1::Addresses& message) const {
@@ -179,6 +220,7 @@ class Client::Impl {
   }
 
   const std::chrono::milliseconds lookup_timeout_;
+  const std::chrono::milliseconds fetch_timeout_;
   const client::Registration registration_;
   client::Calls calls_;
   client::Connection connection_;
@@ -187,6 +229,7 @@ class Client::Impl {
 absl::StatusOr<std::unique_ptr<Client>> Client::Create(const ClientOptions& options) {
   KVD_RETURN_IF_ERROR(client::CheckNotForked());
   KVD_RETURN_IF_ERROR(CheckTimeout("lookup_timeout", options.lookup_timeout));
+  KVD_RETURN_IF_ERROR(CheckTimeout("fetch_timeout", FetchTimeoutOf(options)));
   KVD_ASSIGN_OR_RETURN(client::Registration registration, client::Registration::Create(options));
   return std::unique_ptr<Client>(
       new Client(std::make_unique<Impl>(options, std::move(registration))));
@@ -215,21 +258,56 @@ std::optional<DaemonInfo> Client::daemon_info() const {
   return link.ok() ? (*link)->info : std::nullopt;
 }
 
-std::future<Hit> Client::Lookup(std::span<const Key> keys) {
-  return Lookup(keys, /*second_try=*/false);
+std::future<Hit> Client::Lookup(std::span<const Key> keys) { return Lookup(keys, {}); }
+
+std::future<Hit> Client::Lookup(std::span<const Key> keys, const LookupOptions& options) {
+  v1::LookupRequest request;
+  request.set_keys(std::string(BytesOf(keys)));
+  request.set_second_try(options.second_try);
+  request.set_prefill_tokens_per_second(options.prefill_tokens_per_second);
+  request.set_session(options.session);
+  request.set_prefills(options.prefills);
+  request.set_salt(options.salt);
+  request.set_request_id(options.request_id);
+  request.set_first_chunk(options.first_chunk);
+  if (options.parent) request.set_parent_key(std::string(BytesOf(*options.parent)));
+  request.set_prompt_id(options.prompt_id);
+  request.set_ranks(static_cast<v1::LookupRequest::Ranks>(options.ranks));
+  return impl_->Lookup(std::move(request));
 }
 
-std::future<Hit> Client::Lookup(std::span<const Key> keys, bool second_try) {
-  const auto hit = std::make_shared<std::promise<Hit>>();
-  std::future<Hit> future = hit->get_future();
-  if (const absl::Status status = impl_->Lookup(keys, second_try, hit); !status.ok()) {
-    hit->set_value({.status = status});
-  }
-  return future;
+std::future<Hit> Client::Retain(const std::string& name, std::span<const Key> keys,
+                                std::chrono::milliseconds time) {
+  v1::HintRequest request;
+  v1::HintRequest::Retain& retain = *request.mutable_retain();
+  retain.set_name(name);
+  retain.set_keys(std::string(BytesOf(keys)));
+  retain.set_ttl_ms(std::clamp<int64_t>(time.count(), 0, UINT32_MAX));  // The daemon checks it.
+  return impl_->Hint(std::move(request));
+}
+
+std::future<Hit> Client::ReleaseRetained(const std::string& name) {
+  v1::HintRequest request;
+  request.mutable_release()->set_name(name);
+  return impl_->Hint(std::move(request));
+}
+
+std::future<Hit> Client::Prefetch(std::span<const Key> keys, const std::string& salt) {
+  v1::HintRequest request;
+  request.mutable_prefetch()->set_keys(std::string(BytesOf(keys)));
+  request.mutable_prefetch()->set_salt(salt);
+  return impl_->Hint(std::move(request));
+}
+
+std::future<Hit> Client::Locate(std::span<const Key> keys, std::span<const std::string> salts) {
+  v1::LocateRequest request;
+  request.set_keys(std::string(BytesOf(keys)));
+  for (const std::string& salt : salts) request.add_salts(salt);
+  return impl_->Locate(std::move(request));
 }
 
 void Client::Release(uint64_t lease) {
-  // It expires in any case.
+  // If this fails, the lease expires.
   if (lease != 0) impl_->Release(lease, /*this_rank_only=*/false).IgnoreError();
 }
 
@@ -267,6 +345,7 @@ Operation Client::Store(const StoreRequest& request) {
   message.set_first_chunk(request.first_chunk);
   if (first > 0) message.set_parent_key(std::string(BytesOf(request.keys[first - 1])));
   message.set_ends_request(request.ends_request);
+  message.set_salt(request.salt);
   const absl::Status status = impl_->Send(request, request.keys.subspan(first), std::move(message),
                                           &Stub::AsyncStore, state, request.depends_on);
   if (!status.ok()) state->Fail(status);

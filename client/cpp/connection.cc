@@ -4,6 +4,7 @@
 
 #include "client/cpp/channel.h"
 #include "client/cpp/fork_guard.h"
+#include "common/sockets.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 
@@ -12,6 +13,9 @@ namespace {
 
 constexpr absl::Duration kFirstPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Seconds(1);
+// While no daemon listens, an attempt is one failed connect, and a restarted daemon has hits
+// waiting.
+constexpr absl::Duration kLongestPauseWithoutDaemon = absl::Milliseconds(50);
 constexpr auto kDetachTimeout = std::chrono::seconds(2);
 
 // Starts one step of a stream with the tag it is given, and waits for it.
@@ -100,9 +104,12 @@ absl::Status Connection::Attach(grpc::ClientContext& context, absl::Duration& pa
   std::unique_ptr<grpc::ClientAsyncReader<v1::AttachResponse>> stream;
   v1::AttachResponse response;
   {
-    KVD_ASSIGN_OR_RETURN(DescriptorChannel descriptors, DescriptorChannel::Connect(socket_));
+    const std::string socket = socket_.empty() ? FindSocket() : socket_;
+    absl::StatusOr<DescriptorChannel> connected = DescriptorChannel::Connect(socket);
+    if (!connected.ok()) pause = std::min(pause, kLongestPauseWithoutDaemon);
+    KVD_ASSIGN_OR_RETURN(DescriptorChannel descriptors, std::move(connected));
     KVD_ASSIGN_OR_RETURN(const v1::AttachRequest request, registration_.MakeRequest(descriptors));
-    link->stub = v1::Cache::NewStub(OpenChannel(socket_));
+    link->stub = v1::Cache::NewStub(OpenChannel(socket));
     link->daemon = descriptors.daemon();
     stream = link->stub->PrepareAsyncAttach(&context, request, calls_.queue());
     if (Await([&](void* tag) { stream->StartCall(tag); }) &&

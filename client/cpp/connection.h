@@ -11,13 +11,16 @@
 
 namespace kvdepot::client {
 
-// One attachment to one run of the daemon.
+// A client's connection to one run of the daemon, from attaching to detaching.
 struct Link {
   std::unique_ptr<v1::Cache::Stub> stub;
   std::string attachment;
   std::shared_ptr<const DaemonProcess> daemon;
   std::optional<DaemonInfo> info;
   std::atomic<bool> stalled = false;  // The daemon has missed a deadline, and not answered since.
+
+  absl::Mutex mutex;
+  std::vector<std::weak_ptr<grpc::ClientContext>> watched ABSL_GUARDED_BY(mutex);  // See Watch.
 };
 
 // Keeps a client attached: whenever it is not, it tries again. Thread-safe.
@@ -40,7 +43,7 @@ class Connection {
   bool IsInvalid() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   bool IsSettled() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
-  const std::string socket_;
+  const std::string socket_;  // Empty to look for one at each attempt.
   const Registration& registration_;
   Calls& calls_;
 

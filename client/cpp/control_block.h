@@ -46,7 +46,7 @@ class ControlBlock {
   int descriptor() const { return memory_.descriptor(); }
 
  private:
-  // An entry's last turn.
+  // The last use of an entry.
   struct Use {
     uint32_t serial = 0;
     bool open = false;

@@ -185,7 +185,7 @@ absl::StatusOr<std::vector<ExportedRegion>> ExportAll(int device, const Allocati
       continue;
     }
     if (base != run_end) {
-      KVD_RETURN_IF_ERROR(DescriptorOf(base).status());  // Fails now, not in the background.
+      KVD_RETURN_IF_ERROR(DescriptorOf(base).status());  // So that the caller sees an error.
       vmm_runs.emplace_back();
     }
     vmm_runs.back().emplace(base, bytes);

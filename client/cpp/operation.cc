@@ -91,7 +91,7 @@ absl::Status OperationState::AddDependent(std::shared_ptr<OperationState> store)
 }
 
 bool OperationState::WaitForLayers(uint32_t layers, absl::Duration time) {
-  constexpr absl::Duration kPause = absl::Microseconds(50);  // The daemon's count wakes nobody.
+  constexpr absl::Duration kPause = absl::Microseconds(50);  // The count of layers must be polled.
   const absl::Time deadline = absl::Now() + time;
   const absl::MutexLock lock(&mutex_);
   // Until there is an outcome, only the daemon moves the count.

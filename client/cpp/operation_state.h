@@ -18,14 +18,14 @@ class OperationState {
   // `load_chunks` is 0 for a store.
   explicit OperationState(size_t load_chunks) : load_chunks_(load_chunks) {}
 
-  // Both before the Operation is handed out; neither if it is refused first.
+  // Call both before the Operation is handed out, or neither if the transfer is refused.
   void Bind(std::shared_ptr<ControlBlock> block, ControlBlock::Turn turn,
             std::shared_ptr<const DaemonProcess> daemon);
   void SetCall(std::weak_ptr<grpc::ClientContext> call) { call_ = std::move(call); }
 
   // The first of these decides the outcome, and revokes the transfer.
   void Complete(Outcome outcome);
-  // For when the daemon has not told what it did: trusts no chunk.
+  // Use this if the daemon has not reported its work. No chunk counts as filled.
   void Fail(const absl::Status& status);
 
   ChunkRange Cancel();

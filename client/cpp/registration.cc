@@ -59,7 +59,10 @@ absl::StatusOr<Registration> Registration::Create(const ClientOptions& options) 
   request.set_token(options.token);
   request.set_instance(options.instance);
   request.set_rank(options.rank);
+  request.set_instance_ranks(options.instance_ranks);
   request.set_reserve_gpu(options.reserve_gpu);
+  request.set_display_name(options.display_name);
+  request.mutable_key_options()->insert(options.key_options.begin(), options.key_options.end());
   request.set_chunk_tokens(options.chunk_tokens);
   if (options.layout) {
     if (options.chunk_tokens == 0) request.set_chunk_tokens(DefaultChunkTokens(*options.layout));
@@ -98,6 +101,10 @@ absl::Status Registration::Describe(const Layer& layer, v1::Layer& message) cons
   message.set_pages_per_block(layer.pages_per_block);
   message.set_tokens_per_slot(layer.tokens_per_slot);
   if (layer.replica_of) message.set_replica_of(*layer.replica_of);
+  if (layer.heads) {
+    message.mutable_heads()->set_first(layer.heads->first);
+    message.mutable_heads()->set_total(layer.heads->total);
+  }
 
   for (const Tensor& tensor : layer.tensors) {
     KVD_ASSIGN_OR_RETURN(const uint64_t extent, ExtentOf(tensor, layer.dtype));

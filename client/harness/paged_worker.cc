@@ -53,6 +53,7 @@ ClientOptions PagedWorker::Options() const {
     if (shape_.latent) tensor.axes.erase(tensor.axes.begin());
     layout.layers.push_back(
         {.name = fmt::format("layers.{}", layer), .dtype = {"bfloat16", 2}, .tensors = {tensor}});
+    if (shape_.by_head) layout.layers.back().heads = Heads{0, shape_.heads};
     if (shape_.window_tokens == 0) continue;
     if (shape_.HasWindow(layer)) layout.layers.back().window_tokens = shape_.window_tokens;
     layout.engine_groups.resize(2, {.tokens_per_block = shape_.block_tokens});
@@ -111,6 +112,7 @@ absl::Status PagedWorker::ForEachPlane(const PlaneVisitor& visit) const {
   const size_t threads =
       plane_bytes() < kLargePlane ? 1 : std::clamp(std::thread::hardware_concurrency(), 1U, 16U);
   std::vector<std::future<absl::Status>> results;
+  results.reserve(threads);
   for (size_t first = 0; first < threads; ++first) {
     results.push_back(
         std::async(first == 0 ? std::launch::deferred : std::launch::async, [&, first] {

@@ -21,6 +21,7 @@ struct ModelShape {
   // If it is not 0, every other layer has this window, and an engine group of its own.
   uint32_t window_tokens = 0;
   bool compressible = false;  // The bytes of three keys in four are bfloat16 of a few exponents.
+  bool by_head = false;       // Each head is an object, as with sharing between TP sizes.
 
   uint32_t planes_per_layer() const { return latent ? 1 : 2; }
   bool HasWindow(size_t layer) const { return window_tokens > 0 && layer % 2 == 1; }

@@ -4,7 +4,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
   ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
+# What depends on Python's version is in the package nanobind-backend, so one wheel serves them all.
+nanobind_add_module(_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS
   native/client.cc native/kernels.cc native/keys.cc native/module.cc)
 target_link_libraries(_native PRIVATE kvdepot_client kvdepot_kernels kvdepot_warnings)
 # torch, grpcio and protobuf bring their own CUDA runtime, gRPC and Abseil, so we export none.

@@ -17,9 +17,10 @@ void Admission::Withdraw() {
   }
 }
 
-bool Admission::Admits(uint64_t bytes, Kind kind) {
+bool Admission::Admits(const Key& key, uint64_t bytes, Kind kind) {
   cache_.mutex_.AssertHeld();
   if (!cache_.options_.may_decline) return true;
+  if (cache_.index_.retentions().Covers(shelves_[0].space.name_space, key)) return !has_declined_;
   const auto needs = [this](const Object& object) { return IsOfThisPrompt(object); };
   const EvictionOrder::Newcomer newcomer{LacksParent() ? std::nullopt : std::optional(kind), needs};
   has_declined_ = has_declined_ || cache_.Declines(shelves_[0].tenant, bytes, newcomer);

@@ -7,8 +7,8 @@ namespace kvdepot::cache {
 
 // Decides, batch by batch, whether a full pool takes one writer's chain or declines the rest of it.
 // It declines what is worth less than what would be evicted, what cannot be hit because its parent
-// is missing, and what would evict another rank's part of the same prompt.
-// Every call requires the cache's lock.
+// is missing, and what would evict another rank's part of the same prompt. It never declines what a
+// hint retains. Every call requires the cache's lock.
 class Admission {
  public:
   // All three must outlive it.
@@ -19,8 +19,8 @@ class Admission {
   void Announce();
   void Withdraw();
 
-  // For the next batch, which takes `bytes`. Once false, always false.
-  bool Admits(uint64_t bytes, Kind kind);
+  // For the next batch, which begins with this key and takes `bytes`. Once false, always false.
+  bool Admits(const Key& key, uint64_t bytes, Kind kind);
 
  private:
   bool LacksParent() const;

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <absl/container/btree_map.h>
+#include <absl/container/btree_set.h>
+#include <absl/status/status.h>
 #include <absl/synchronization/mutex.h>
 #include <absl/time/clock.h>
 
@@ -8,6 +11,7 @@
 #include <vector>
 
 #include "server/cache/index.h"
+#include "server/cache/max_ages.h"
 
 namespace kvdepot::cache {
 
@@ -58,8 +62,25 @@ class Cache {
  public:
   struct Hit {
     uint32_t chunks = 0;
-    uint32_t shared_chunks = 0;  // What would hit if no window or state were missing.
-    std::vector<Pins> ranks;     // What each rank needs, and no more: by space, then by chunk.
+    uint32_t shared_chunks = 0;     // What would hit if no window or state were missing.
+    std::vector<Pins> ranks;        // What each rank needs, and no more: by space, then by chunk.
+    std::vector<uint32_t> lengths;  // If they are wanted: all from which it can resume.
+  };
+  // The leading chunks of a miss that an engine is known to have stored, or tried to.
+  struct Gap {
+    uint32_t chunks = 0;
+    Loss loss;  // Of the first.
+  };
+
+  // What else is known of a lookup.
+  struct Context {
+    uint32_t host_hit = UINT32_MAX;  // The chunks beyond it have just come from a lower tier.
+    uint64_t session = 0;            // A hash of the conversation's name; 0 if it has none.
+    bool wants_lengths = false;
+    // For ranks that each look one request up. The first lookup tells the policy of it, and leaves
+    // the kinds of its chunks here for the others, which are repeats.
+    std::vector<Kind>* kinds = nullptr;
+    bool is_repeat = false;
   };
   struct Usage {
     uint64_t objects = 0;
@@ -75,6 +96,9 @@ class Cache {
     uint64_t pinned_objects = 0;
     uint64_t evicted_objects = 0;
     uint64_t declined_objects = 0;
+    uint64_t retentions = 0;
+    uint64_t dropped_retentions = 0;
+    uint64_t retained_bytes = 0;
     std::map<std::string, TenantUsage> tenants;
   };
 
@@ -84,6 +108,7 @@ class Cache {
     // Whether a full pool may decline a store that is worth less than all it holds. Not if there
     // are lower tiers, which get their objects through the pool.
     bool may_decline = true;
+    size_t remembered_losses = 0;            // For GapAt.
     std::function<Time()> clock = Uptime();  // It never goes back.
   };
 
@@ -95,21 +120,53 @@ class Cache {
   // Leaves its objects in a surviving pool.
   ~Cache();
 
-  // The longest prefix of `keys` from which every space of every rank can resume. What lies
-  // beyond `host_hit` chunks has just been fetched from a lower tier.
+  // The longest prefix of `keys` from which every space of every rank can resume.
   Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys,
-             uint32_t host_hit = UINT32_MAX);
+             const Context& context);
+  Hit Lookup(std::span<const std::span<const Space>> ranks, std::span<const Key> keys) {
+    return Lookup(ranks, keys, Context());
+  }
 
   // One entry for each key.
   Pins Pin(const Space& space, std::span<const Key> keys, absl::FunctionRef<bool(size_t)> needed);
 
-  // Neither of these counts as a use. The second pins the objects of the first events, as many as
-  // stay within `max_bytes` but at least one, and leaves out spare ones.
+  // None of these counts as a use. The first is what a lookup would hit. The last pins the objects
+  // of the first events, as many as stay within `max_bytes` but at least one, and leaves out spare
+  // ones.
+  uint32_t CachedChunks(std::span<const Space> spaces, std::span<const Key> keys) const;
   std::vector<bool> Contents(const Space& space, std::span<const Key> keys) const;
   Pins Peek(std::span<const Event> events, uint64_t max_bytes);
 
+  // Why the first key is missing from one of the spaces without a window, or else from the first
+  // space. Unset if that is not known.
+  std::optional<Gap> GapAt(std::span<const Space> spaces, std::span<const Key> keys) const;
+  // For a store that was refused as a whole.
+  void NoteShed(const Key& name_space, std::span<const Key> keys);
+  // The keys that lead up to `last`, as far back as the host pool has them in one of the spaces.
+  std::vector<Key> PrefixOf(const Key& name_space, const Key& last) const;
+
+  // Makes the hint's chunks the last to be evicted, for this long or until the retention is ended.
+  void Retain(const Retentions::Hint& hint, std::chrono::milliseconds time);
+  void EndRetention(const Key& id);
+  // Every use of the cache ends some of the retentions that have expired. This ends all.
+  void ExpireRetentions();
+
   // Objects of the stores that begin from now on have at least the epoch that this returns.
   uint32_t NewEpoch() { return ++epoch_; }
+  // The stores and fetches of this salt that have begun add nothing more.
+  void StopWritersOf(uint32_t salt);
+
+  // Older objects no longer hit. A Sweep frees them.
+  void SetMaxAges(MaxAges ages);
+  MaxAges max_ages() const;
+  uint32_t OldestOf(const std::string& tenant) const;
+
+  // Objects of these keys are held from eviction as they are stored or fetched, and by a Sweep.
+  void SetPinnedKeys(const Key& name_space, Index::PinnedKeys keys);
+
+  // Overwrites all of the pool that holds no cached object, once the leases and transfers that use
+  // purged ones have ended. Gives up once `go_on` returns false. Slow.
+  absl::Status EraseUnusedMemory(absl::FunctionRef<bool()> go_on);
 
   // From now on the tenant's stores evict its own objects to stay within `bytes`. So does this, as
   // far as they can go.
@@ -129,7 +186,7 @@ class Cache {
   }
 
   EventFeed& events() { return events_; }
-  // Each object that is stored or hit, unless it is spare, at most once a minute.
+  // Each object that is stored or hit, at most once a minute, or newly retained. None is spare.
   EventFeed& offers() { return offers_; }
   Report GetReport() const;
   std::map<Key, Usage> UsageByNamespace() const;
@@ -147,6 +204,16 @@ class Cache {
   static void LetOthersIn() { absl::SleepFor(absl::Microseconds(50)); }
 
   static std::function<Time()> Uptime();
+
+  // These two give null for an object that has expired. The object and the shelf may be null.
+  static Object* Unexpired(Object* object, uint32_t oldest) {
+    return object != nullptr && object->provenance().stored_at >= oldest ? object : nullptr;
+  }
+  Object* FindUnexpired(const Shelf* shelf, const Key& key) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    if (shelf == nullptr) return nullptr;
+    return Unexpired(shelf->Find(key), max_ages_.OldestOf(shelf->space.tenant));
+  }
 
   bool EvictOne(const EvictionOrder::Need& need = {}) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return index_.EvictOne(need, clock_);
@@ -180,9 +247,14 @@ class Cache {
   mutable absl::Mutex mutex_;  // Taken before the feeds'.
   size_t max_objects_ ABSL_GUARDED_BY(mutex_);
   const std::unique_ptr<Policy> policy_ ABSL_PT_GUARDED_BY(mutex_);
-  Index index_ ABSL_GUARDED_BY(mutex_){events_, offers_, *policy_, allocator_.catalog()};
+  Index index_ ABSL_GUARDED_BY(mutex_){events_, offers_, *policy_, allocator_.catalog(),
+                                       options_.remembered_losses};
   Time clock_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the last use.
   uint64_t declined_objects_ ABSL_GUARDED_BY(mutex_) = 0;
+  MaxAges max_ages_ ABSL_GUARDED_BY(mutex_);
+  absl::btree_multiset<uint32_t> writer_epochs_ ABSL_GUARDED_BY(mutex_);  // Of the open writers.
+  // For each purged salt: writers of earlier epochs are stopped.
+  absl::btree_map<uint32_t, uint32_t> stopped_before_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvdepot::cache

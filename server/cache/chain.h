@@ -15,6 +15,7 @@ struct Chain {
   bool ends_request = false;
   std::optional<uint64_t> instance;  // The engine that computed it.
   bool is_fetched = false;           // From a lower tier, for a lookup that will follow.
+  uint32_t salt = 0;                 // As in Provenance.
 };
 
 }  // namespace kvdepot::cache

@@ -15,6 +15,9 @@ Event Event::Of(Kind kind, const Object& object) {
   event.key = object.key();
   event.parent = object.parent();
   event.position = object.position();
+  event.is_wanted = object.was_hit() || object.retained() || object.held();
+  event.salt = object.provenance().salt;
+  event.last_use = object.last_use();
   return event;
 }
 

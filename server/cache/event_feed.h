@@ -25,6 +25,9 @@ struct Event {
   Key key{};
   Key parent{};
   uint32_t position = 0;
+  bool is_wanted = false;  // It has been hit, is pinned, or a hint retains it.
+  Time last_use = 0;
+  uint32_t salt = 0;
 };
 
 // The latest events, in a ring. Adding one never waits for a reader: one that falls behind loses

@@ -9,7 +9,13 @@ bool EvictionOrder::GoesFirst::operator()(const Object* a, const Object* b) cons
 }
 
 EvictionOrder::Place EvictionOrder::PlaceOf(const Object& object) {
-  return {&object.shelf_.tenant, object.bytes_.node(), object.spare_ ? kSpare : object.kind_};
+  const Kind kind = object.retained_ ? kRetained : object.kind_;
+  return {&object.shelf_.tenant, object.bytes_.node(), object.spare_ ? kSpare : kind};
+}
+
+bool EvictionOrder::RetentionLimit::IsExceededBy(const Tenant& tenant) const {
+  const uint64_t bytes = std::min(pool_bytes / tenants, tenant.quota_bytes.value_or(UINT64_MAX));
+  return tenant.retained_bytes > bytes / 2 || tenant.retained_objects > pool_objects / tenants / 2;
 }
 
 void EvictionOrder::Add(Object& object) {
@@ -41,6 +47,7 @@ bool EvictionOrder::Declines(const Need& need, const Newcomer& newcomer, Time no
 
 Object* EvictionOrder::ChooseAgain(const Need& need, Time now) const {
   if (!last_choice_ || last_choice_->need != need || last_choice_->made_at != now) return nullptr;
+  if (last_choice_->place.kind == kRetained) return nullptr;  // The limit may be met by now.
   const auto queue = queues_.find(last_choice_->place);
   if (queue == queues_.end()) return nullptr;
   for (Object* const end : {*queue->second.begin(), *queue->second.rbegin()}) {
@@ -53,12 +60,22 @@ Object* EvictionOrder::Gather(const Need& need) {
   ends_.clear();
   candidates_.clear();
   Object* spare = nullptr;
+  Object* retained = nullptr;
+  const auto keep_first = [](Object*& first, Object* other) {
+    if (first == nullptr || GoesFirst()(other, first)) first = other;
+  };
   auto next = queues_.lower_bound({need.tenant, memory::kAnyNode, 0});
   for (; next != queues_.end(); ++next) {
     const auto& [place, queue] = *next;
     if (need.tenant != nullptr && place.tenant != need.tenant) break;
     if (place.kind == kSpare) {
-      if (spare == nullptr || GoesFirst()(*queue.begin(), spare)) spare = *queue.begin();
+      keep_first(spare, *queue.begin());
+      continue;
+    }
+    if (place.kind == kRetained) {
+      keep_first(retained, *queue.begin());
+      if (!retention_limit_.IsExceededBy(*place.tenant)) continue;
+      candidates_.push_back({ends_.emplace_back(*queue.begin())->last_use_, kUnknownKind, false});
       continue;
     }
     const bool near = place.node == need.node && need.node != memory::kAnyNode;
@@ -66,7 +83,7 @@ Object* EvictionOrder::Gather(const Need& need) {
     if (queue.size() == 1) continue;
     candidates_.push_back({ends_.emplace_back(*queue.rbegin())->last_use_, place.kind, near});
   }
-  return spare;
+  return spare == nullptr && ends_.empty() ? retained : spare;
 }
 
 }  // namespace kvdepot::cache

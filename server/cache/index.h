@@ -9,6 +9,8 @@
 #include "server/cache/eviction_order.h"
 #include "server/cache/gpu_cache.h"
 #include "server/cache/labels.h"
+#include "server/cache/losses.h"
+#include "server/cache/retentions.h"
 
 namespace kvdepot::cache {
 
@@ -19,15 +21,23 @@ namespace kvdepot::cache {
 //   tail first, and eviction never walks past an object that must stay.
 // - A child's position is above its parent's, so links form no cycle.
 // - A shelf lives while it has an object or a user; a tenant, while it has a shelf or a quota.
+// - An object is marked as retained if, and only if, a retention covers its key.
+// - A linked child is counted by its parent, or else in its shelf's `absent_parents`.
 // - A catalog has no object before its bytes are in the host pool, and no purged shelf.
 class Index {
  public:
   using Shelves = absl::flat_hash_map<Key, std::unique_ptr<Shelf>>;
   using Tenants = std::map<std::string, Tenant>;
+  using PinnedKeys = std::shared_ptr<const absl::flat_hash_set<Key>>;
 
   // `catalog` is null unless the pool outlives the daemon.
-  Index(EventFeed& events, EventFeed& offers, const Policy& policy, memory::Catalog* catalog)
-      : events_(events), offers_(offers), catalog_(catalog), order_(policy) {}
+  Index(EventFeed& events, EventFeed& offers, const Policy& policy, memory::Catalog* catalog,
+        size_t remembered_losses)
+      : events_(events),
+        offers_(offers),
+        catalog_(catalog),
+        order_(policy),
+        losses_(remembered_losses) {}
 
   // Null if the space has no shelf.
   Shelf* Find(const Key& space) const;
@@ -53,10 +63,14 @@ class Index {
   void Unpin(Object& object);
   // The operator's pin, of which an object has at most one.
   void SetHeld(Object& object, bool held);
+  // Objects of these keys are held as they are inserted. Null for none. Returns the earlier keys.
+  PinnedKeys SetPinnedKeys(const Key& name_space, PinnedKeys keys);
+  bool IsPinnedKey(const Object& object) const;
 
   // These three require that the object is pinned.
-  // Marks it as not spare, and offers it to the lower tiers, once in each round.
-  void Keep(Object& object);
+  // Marks it as not spare, and offers it to the lower tiers, once in each round and at its first
+  // hit.
+  void Keep(Object& object, bool is_hit = false);
   static void SetKind(Object& object, Kind kind) { object.kind_ = kind; }
   // Makes the object's parent, if it is cached, outlive it.
   void Link(Object& object);
@@ -70,6 +84,19 @@ class Index {
   EvictionOrder& order() { return order_; }
   // Frees an object of a purged shelf, unless it is pinned.
   void Discard(Object& object);
+  // Takes an object out of the index, whatever keeps it from eviction. Those who have pinned it go
+  // on reading it.
+  void Drop(Object& object, Loss::Cause cause);
+  Losses& losses() { return losses_; }
+  const Losses& losses() const { return losses_; }
+  // Whether something that was purged still takes memory.
+  bool has_purged_objects() const { return purged_objects_ > 0; }
+
+  // Keeps what windows and recurrent states need in order to resume after the last key.
+  void KeepWindowsAtEnd(const Key& name_space, std::span<const Key> keys);
+
+  Retentions& retentions() { return retentions_; }
+  const Retentions& retentions() const { return retentions_; }
 
   void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
 
@@ -91,8 +118,17 @@ class Index {
   void Record(Object& object);
   void Forget(Shelf& shelf);
 
+  // Marks a chunk's objects in all ranks and groups, and offers newly retained ones to the tiers.
+  void SetRetained(const Key& name_space, const Key& key, bool retained);
+  // Requires that the object is not in `order_`.
+  void CountRetained(Object& object, bool retained);
+
   void Evict(Object& victim);
+  // Frees the object, now or with its last pin.
   void Erase(Object& object);
+  void Unlink(const Object& object);
+  // For a pinned object that has left its shelf's table.
+  void KeepUnlisted(std::unique_ptr<Object> object);
   void ForgetGpuCopies(const Object& object);
   void DropIfUnused(Shelf& shelf);
   void DropIfUnused(Tenants::iterator tenant);
@@ -107,10 +143,14 @@ class Index {
   Shelves shelves_;
   absl::flat_hash_set<std::unique_ptr<Shelf>> purged_;
   absl::flat_hash_map<Key, std::vector<Shelf*>> by_namespace_;  // Purged ones too.
-  absl::flat_hash_set<std::unique_ptr<Object>> replaced_;
+  absl::flat_hash_set<std::unique_ptr<Object>> unlisted_;
+  absl::flat_hash_map<Key, PinnedKeys> pinned_keys_;  // By namespace.
   EvictionOrder order_;
+  Losses losses_;
+  Retentions retentions_{std::bind_front(&Index::SetRetained, this)};
   size_t objects_ = 0;
   size_t pinned_objects_ = 0;
+  size_t purged_objects_ = 0;
   uint64_t evicted_objects_ = 0;
 };
 

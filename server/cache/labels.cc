@@ -46,7 +46,7 @@ std::optional<SpaceLabel> SpaceLabel::Decode(std::string_view label) try {
 }
 
 std::optional<ObjectLabel> ObjectLabel::Decode(std::string_view label) {
-  static_assert(sizeof(ObjectLabel) == 48 && std::endian::native == std::endian::little);
+  static_assert(sizeof(ObjectLabel) == 56 && std::endian::native == std::endian::little);
   ObjectLabel decoded;
   if (label.size() != sizeof(decoded)) return std::nullopt;
   std::memcpy(&decoded, label.data(), sizeof(decoded));

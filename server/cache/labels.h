@@ -28,6 +28,7 @@ struct ObjectLabel {
   Key parent{};
   uint32_t position = 0;
   uint32_t coded = 0;
+  Provenance provenance;
 };
 
 // An object's place in the order of eviction.

@@ -21,13 +21,13 @@ size_t ShareOfLimits(size_t leases, size_t objects) {
 }  // namespace
 
 absl::StatusOr<uint64_t> LeaseTable::Grant(const std::string& tenant, const Holder& holder,
-                                           std::vector<Pins> ranks, Clock::time_point now,
+                                           std::map<uint32_t, Pins> by_rank, Clock::time_point now,
                                            absl::FunctionRef<void(const std::string&)> on_revoked) {
   Lease lease{.taker = holder, .expiry = now + lifetime_};
   size_t objects = 0;
-  for (uint32_t rank = 0; rank < ranks.size(); ++rank) {
-    objects += ranks[rank].size();
-    lease.shares.emplace(rank, std::make_shared<Pins>(std::move(ranks[rank])));
+  for (auto& share : by_rank) {
+    objects += share.second.size();
+    lease.shares.emplace(share.first, std::make_shared<Pins>(std::move(share.second)));
   }
   const auto share_of = [](const Tenants::value_type& each) {
     return ShareOfLimits(each.second.leases.size(), each.second.objects);

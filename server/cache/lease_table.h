@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <chrono>
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -14,7 +15,8 @@ namespace kvdepot::cache {
 using Clock = std::chrono::steady_clock;
 
 // Expiring pins on what lookups found. A lease belongs to an instance, and has a share for each
-// rank. At the limits on leases, the tenant that holds most gives way. Not thread-safe.
+// rank that its lookup was about. At the limits on leases, the tenant that holds most gives way.
+// Not thread-safe.
 class LeaseTable {
  public:
   // Who is calling. Both numbers are unique in the daemon.
@@ -26,6 +28,7 @@ class LeaseTable {
 
   // One rank's part of a lease. Its objects stay pinned until the last copy is gone.
   using Share = std::shared_ptr<const Pins>;
+  using OnLoaded = std::function<void(const absl::Status&)>;
 
   // Ids count up from `first_id`. Choose it at random, so that a lease from before a restart is
   // not taken for a new one.
@@ -39,8 +42,13 @@ class LeaseTable {
   // `now` never goes back. If there is no room, it ends the oldest leases of any tenant that holds
   // more than this one would, and calls `on_revoked` with that tenant's name.
   absl::StatusOr<uint64_t> Grant(const std::string& tenant, const Holder& holder,
-                                 std::vector<Pins> ranks, Clock::time_point now,
+                                 std::map<uint32_t, Pins> by_rank, Clock::time_point now,
                                  absl::FunctionRef<void(const std::string&)> on_revoked);
+  // Requires that the lease exists. The loads under it call this as they end.
+  void SetOnLoaded(uint64_t id, OnLoaded on_loaded) {
+    leases_.at(id).on_loaded = std::move(on_loaded);
+  }
+  const OnLoaded& on_loaded(uint64_t id) const { return leases_.at(id).on_loaded; }
   void Expire(Clock::time_point now);
 
   // All three fail, and change nothing, unless the holder's instance still has what is named.
@@ -65,6 +73,7 @@ class LeaseTable {
     Holder taker;
     Clock::time_point expiry;
     std::map<uint32_t, Share> shares;  // By rank; never empty.
+    OnLoaded on_loaded;
   };
   using Leases = std::map<uint64_t, Lease>;  // By id, which is also by expiry.
 

@@ -23,7 +23,7 @@ const Object* LeasedChunks::Find(size_t chunk) const {
   const size_t index = chunk + offset_;
   if (index >= objects_.size()) return nullptr;
   const Object* const object = objects_[index];
-  return object->key() == keys_[chunk] && !object->shelf().purged ? object : nullptr;
+  return object->key() == keys_[chunk] && !object->purged() ? object : nullptr;
 }
 
 }  // namespace kvdepot::cache

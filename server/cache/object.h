@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <absl/container/btree_map.h>
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
@@ -11,6 +12,7 @@
 #include <span>
 #include <string>
 
+#include "common/provenance.h"
 #include "kvdepot/key.h"
 #include "kvdepot/layout.h"
 #include "server/cache/object_table.h"
@@ -28,7 +30,7 @@ struct Space {
   uint64_t coded_bytes = 0;  // What a coded object takes instead; 0 if there can be none.
   std::string tenant;
   Key name_space{};
-  uint32_t shard = 0;
+  uint32_t shard = 0;  // A rank, or for layers that are stored by head, a head.
   uint32_t group = 0;
   bool replicated = false;  // Several ranks of one instance may hold these bytes.
   std::shared_ptr<const Namespace> description;  // Only a surviving pool needs it.
@@ -50,6 +52,7 @@ class Object {
 
     bool coded = false;
     bool gpu_only = false;
+    Provenance provenance;
   };
 
   Object(Shelf& shelf, const Key& key, const Key& parent, uint32_t position,
@@ -60,6 +63,7 @@ class Object {
         bytes_(std::move(bytes)),
         position_(position),
         epoch_(origin.epoch),
+        provenance_(origin.provenance),
         is_private_(origin.is_private),
         coded_(origin.coded),
         gpu_only_(origin.gpu_only) {}
@@ -76,6 +80,14 @@ class Object {
   uint64_t stored_bytes() const;
   uint32_t epoch() const { return epoch_; }
   bool is_private() const { return is_private_; }
+  const Provenance& provenance() const { return provenance_; }
+  // Whether a purge has taken it, alone or with its shelf. It may still be pinned.
+  bool purged() const;
+  // These four require the cache's lock.
+  Time last_use() const { return last_use_; }
+  bool was_hit() const { return was_hit_; }
+  bool retained() const { return retained_; }
+  bool held() const { return held_; }
 
   // Until its write-back has ended, its bytes are only in the cache of the GPU that stored it. That
   // end always comes.
@@ -92,27 +104,33 @@ class Object {
   const Key parent_;
   memory::Allocation bytes_;
   Time last_use_ = 0;
-  const uint32_t position_;
+  uint32_t position_;  // Fixed once it is in the index.
   uint32_t pins_ = 0;
   uint32_t children_ = 0;
   const uint32_t epoch_;
+  const Provenance provenance_;
   Kind kind_ = kUnknownKind;
   const bool is_private_;
   const bool coded_;
   mutable std::atomic<bool> gpu_only_;
   mutable std::atomic<bool> had_gpu_copy_ = false;
+  std::atomic<bool> purged_ = false;
   uint8_t offered_in_ = 0;  // The round; 0 for never.
   bool holds_parent_ : 1 = false;
   bool spare_ : 1 = true;
+  bool was_hit_ : 1 = false;
   bool held_ : 1 = false;      // By the operator.
+  bool retained_ : 1 = false;  // By a hint.
   bool labelled_ : 1 = false;  // The catalog has it.
-  bool replaced_ : 1 = false;  // A copy has its place in the index, and it goes with its last pin.
+  bool unlisted_ : 1 = false;  // It has left the index, and goes with its last pin.
 };
 
 struct Tenant {
   std::optional<uint64_t> quota_bytes;
   uint64_t bytes = 0;
   size_t shelves = 0;
+  uint64_t retained_bytes = 0;
+  uint64_t retained_objects = 0;
 };
 
 // The objects of one space since it was last purged.
@@ -134,6 +152,9 @@ struct Shelf {
   absl::flat_hash_set<std::pair<uint64_t, Key>> claims;
   // How many open writers mean to store a chain that ends with each key.
   absl::flat_hash_map<Key, uint32_t> coming_ends;
+  // Chunks that have expired or been purged before their children: the position of each, and how
+  // many of those are left. A new object of that key takes them over.
+  absl::btree_map<Key, std::pair<uint32_t, uint32_t>> absent_parents;
   uint64_t bytes = 0;  // As stored.
   uint64_t held_bytes = 0;
   size_t users = 0;                  // Writers and sweeps, which keep it even while it is empty.
@@ -143,6 +164,7 @@ struct Shelf {
   uint64_t serial = 0;
 };
 
+inline bool Object::purged() const { return purged_ || shelf_.purged; }
 inline uint64_t Object::stored_bytes() const { return shelf_.space.StoredBytes(coded_); }
 
 }  // namespace kvdepot::cache

@@ -32,4 +32,20 @@ uint32_t LongestHit(std::span<const Reach> groups, uint32_t chunks,
   return hit;
 }
 
+std::vector<uint32_t> ResumableLengths(std::span<const Reach> groups, uint32_t longest,
+                                       absl::FunctionRef<bool(size_t group, uint32_t chunk)> has) {
+  std::vector<uint32_t> lengths;
+  uint64_t next_possible = 1;
+  for (uint32_t chunk = 0; chunk < longest; ++chunk) {
+    for (size_t group = 0; group < groups.size(); ++group) {
+      const Reach reach = groups[group];
+      if (!reach) continue;
+      const uint64_t out_of_reach = uint64_t{chunk} + *reach + 1;
+      if (out_of_reach > next_possible && !has(group, chunk)) next_possible = out_of_reach;
+    }
+    if (chunk + 1 >= next_possible) lengths.push_back(chunk + 1);
+  }
+  return lengths;
+}
+
 }  // namespace kvdepot::cache

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 namespace kvdepot::cache {
 
@@ -21,5 +22,10 @@ inline uint32_t FirstNeeded(Reach reach, uint32_t chunks) {
 // that needs all, in order.
 uint32_t LongestHit(std::span<const Reach> groups, uint32_t chunks,
                     absl::FunctionRef<bool(size_t group, uint32_t chunk)> has);
+
+// Every length at which each group has all that it needs, in ascending order. `longest` is what
+// LongestHit gave. Asks only about the groups with a reach.
+std::vector<uint32_t> ResumableLengths(std::span<const Reach> groups, uint32_t longest,
+                                       absl::FunctionRef<bool(size_t group, uint32_t chunk)> has);
 
 }  // namespace kvdepot::cache

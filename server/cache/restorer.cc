@@ -57,8 +57,10 @@ Object* Restorer::Insert(memory::Catalog::Id id, Time now) {
   const auto found = label ? shelves_.find(label->serial) : shelves_.end();
   if (!label || found == shelves_.end()) return nullptr;
   Shelf& shelf = *found->second;
-  const Object::Origin origin{
-      .epoch = cache_.epoch_, .is_private = true, .coded = label->coded != 0};
+  const Object::Origin origin{.epoch = cache_.epoch_,
+                              .is_private = true,
+                              .coded = label->coded != 0,
+                              .provenance = label->provenance};
   if (shelf.Find(label->key) != nullptr ||
       bytes.size() != memory::Allocator::Aligned(shelf.space.StoredBytes(origin.coded))) {
     return nullptr;

@@ -2,8 +2,8 @@
 
 namespace kvdepot::cache {
 
-Sweep::Sweep(Cache& cache, const Filter& filter, Action action)
-    : cache_(cache), action_(action), shelves_(cache) {
+Sweep::Sweep(Cache& cache, const Filter& filter, Action action, ObjectFilter selects)
+    : cache_(cache), action_(action), selects_(std::move(selects)), shelves_(cache) {
   const absl::MutexLock lock(&cache_.mutex_);
   std::vector<const Space*> spaces;
   for (const auto& [id, shelf] : cache_.index_.shelves()) {
@@ -17,33 +17,39 @@ Sweep::Sweep(Cache& cache, const Filter& filter, Action action)
 }
 
 Sweep::~Sweep() {
-  while (action_ != Action::kList && action_ != Action::kMove && !done()) Step();
+  const bool must_end =
+      action_ == Action::kPin || action_ == Action::kPurge || action_ == Action::kPurgeSome;
+  while (must_end && !done()) Step();
 }
 
 std::vector<Event> Sweep::Step() {
-  if (swept_objects_ > 0) Cache::LetOthersIn();
+  if (std::exchange(has_begun_, true)) Cache::LetOthersIn();
   std::vector<Event> events;
   Shelf& shelf = shelves_[shelf_];
   std::vector<Object*> to_move;
 
   absl::ReleasableMutexLock lock(&cache_.mutex_);
   for (Object* const object : shelf.objects.Next(cursor_)) {
+    if (selects_ && !selects_(*object)) continue;
     ++swept_objects_;
     swept_bytes_ += object->stored_bytes();
     switch (action_) {
       case Action::kList:
         if (!shelf.purged) events.push_back(Event::Of(Event::Kind::kStored, *object));
         break;
-      case Action::kHold:
-      case Action::kRelease:
-        cache_.index_.SetHeld(*object, action_ == Action::kHold);
+      case Action::kPin:
+        cache_.index_.SetHeld(*object, cache_.index_.IsPinnedKey(*object));
         break;
       case Action::kMove:
         if (object->gpu_only() || !cache_.allocator_.IsInRetiredSegment(object->bytes())) break;
         cache_.index_.Pin(*to_move.emplace_back(object), /*now=*/0);
         break;
       case Action::kPurge:
-        cache_.index_.Discard(*object);
+      case Action::kPurgeSome:
+        cache_.index_.Drop(*object, Loss::Cause::kPurged);
+        break;
+      case Action::kExpire:
+        cache_.index_.Drop(*object, Loss::Cause::kExpired);
     }
   }
   lock.Release();
@@ -65,7 +71,8 @@ void Sweep::Move(Object& object) {
   }
   if (room) room->CopyFrom(old_bytes);
   const absl::MutexLock lock(&cache_.mutex_);
-  if (room && !object.shelf().purged) cache_.index_.Replace(object, *std::move(room));
+  if (room && !object.purged() && object.shelf().Find(object.key()) == &object)
+    cache_.index_.Replace(object, *std::move(room));
   cache_.index_.Unpin(object);
 }
 

@@ -13,16 +13,18 @@ namespace kvdepot::cache {
 class Sweep {
  public:
   using Filter = std::function<bool(const Space&)>;
+  using ObjectFilter = std::function<bool(const Object&)>;  // Called under the cache's lock.
   enum class Action {
     kList,
-    kHold,  // Keeps the objects from eviction.
-    kRelease,
-    kMove,   // Moves the objects that are in retired segments, as far as there is room.
-    kPurge,  // They are out of sight once it is constructed; stores under way add nothing more.
+    kPin,        // Holds the objects of the pinned keys from eviction, and no others.
+    kMove,       // Moves the objects that are in retired segments, as far as there is room.
+    kPurge,      // They are out of sight once it is constructed; stores under way add nothing more.
+    kPurgeSome,  // Those that the second filter selects.
+    kExpire,
   };
 
-  Sweep(Cache& cache, const Filter& filter, Action action);
-  // Does what is left of the work, unless that is to list or to move.
+  Sweep(Cache& cache, const Filter& filter, Action action, ObjectFilter selects = nullptr);
+  // Does what is left of the work, if that is to pin or to purge.
   ~Sweep();
 
   bool done() const { return shelf_ == shelves_.size(); }
@@ -42,10 +44,12 @@ class Sweep {
 
   Cache& cache_;
   const Action action_;
+  const ObjectFilter selects_;  // Null for all.
   OpenShelves shelves_;
   size_t shelf_ = 0;
   ObjectTable<Object>::Cursor cursor_ = 0;
   uint64_t total_objects_ = 0;
+  bool has_begun_ = false;
   uint64_t swept_objects_ = 0;
   uint64_t swept_bytes_ = 0;
 };

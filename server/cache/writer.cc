@@ -11,11 +11,14 @@ Writer::Writer(Cache& cache, std::span<const Space> spaces, Chain chain, int nod
     shelves_.Add(cache_.index_.Open(space));
     chunk_bytes_ += space.object_bytes;
   }
+  epoch_ = cache_.epoch_;
+  cache_.writer_epochs_.insert(epoch_);
   admission_.Announce();
 }
 
 Writer::~Writer() {
   const absl::MutexLock lock(&cache_.mutex_);
+  cache_.writer_epochs_.erase(cache_.writer_epochs_.find(epoch_));
   admission_.Withdraw();
   if (!chain_.instance) return;
   for (const auto& [space, chunk] : claimed_) {
@@ -97,9 +100,9 @@ std::vector<Writer::Reservation> Writer::Reserve(uint64_t max_bytes, Predicate h
     }
   }
   if (needs.empty()) return {};
-  if (admission_.Admits(bytes, kinds_[needs.front().chunk])) return Allocate(needs);
-  tally_.skipped += needs.size();
-  cache_.declined_objects_ += needs.size();
+  const uint32_t first = needs.front().chunk;
+  if (admission_.Admits(chain_.keys[first], bytes, kinds_[first])) return Allocate(needs);
+  for (const Need& need : needs) Forgo(need.chunk, Loss::Cause::kDeclined);
   return {};
 }
 
@@ -127,12 +130,25 @@ std::vector<Writer::Reservation> Writer::Allocate(std::span<const Need> needs) {
     if (!room) break;
     batch.push_back({need, *std::move(room)});
   }
-  tally_.shed += needs.size() - batch.size();
+  for (const Need& need : needs.subspan(batch.size())) Forgo(need.chunk, Loss::Cause::kShed);
   if (batch.size() < needs.size()) {
     tally_.shortage = batch.size() < allowed ? Shortage::kPool : Shortage::kQuota;
     admission_.Withdraw();
   }
   return batch;
+}
+
+bool Writer::IsPurged(const Shelf& shelf) const {
+  const auto stopped = cache_.stopped_before_.find(chain_.salt);
+  return shelf.purged || (stopped != cache_.stopped_before_.end() && epoch_ < stopped->second);
+}
+
+void Writer::Forgo(uint32_t chunk, Loss::Cause cause) {
+  const bool is_declined = cause == Loss::Cause::kDeclined;
+  ++(is_declined ? tally_.skipped : tally_.shed);
+  if (is_declined) ++cache_.declined_objects_;
+  if (chain_.is_fetched) return;
+  cache_.index_.losses().Add(shelves_[0].space.name_space, chain_.keys[chunk], cause);
 }
 
 bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Predicate has) {
@@ -142,8 +158,10 @@ bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Predicate has) {
     ++tally_.skipped;
   } else if (left_to_others_.contains({space, chunk})) {
     ++tally_.present;
-  } else if (tally_.shed > 0 || shelf.purged) {  // What follows a dropped chunk could never be hit.
-    ++tally_.shed;
+  } else if (IsPurged(shelf)) {
+    Forgo(chunk, Loss::Cause::kPurged);
+  } else if (tally_.shed > 0) {  // What follows a dropped chunk could never be hit.
+    Forgo(chunk, Loss::Cause::kShed);
   } else {
     return true;
   }
@@ -153,6 +171,10 @@ bool Writer::NeedsCopy(uint32_t space, uint32_t chunk, Predicate has) {
 bool Writer::UseIfPresent(const Shelf& shelf, uint32_t chunk) {
   Object* const object = shelf.purged ? nullptr : shelf.Find(chain_.keys[chunk]);
   if (object == nullptr) return false;
+  if (object->provenance().stored_at < cache_.max_ages_.OldestOf(shelf.space.tenant)) {
+    cache_.index_.Drop(*object, Loss::Cause::kExpired);
+    return false;
+  }
   cache_.index_.Pin(*object, now_);
   Settle(*object, chunk);
   ++tally_.present;
@@ -171,12 +193,16 @@ Pins Writer::Publish(std::vector<Reservation> batch) {
     Shelf& shelf = shelves_[room.space];
     const uint64_t bytes = shelf.space.StoredBytes(room.coded);
     if (UseIfPresent(shelf, chunk)) continue;
-    if (shelf.purged || !MakeRoomToPublish(shelf.tenant, bytes)) {
-      ++tally_.shed;
+    if (IsPurged(shelf) || !MakeRoomToPublish(shelf.tenant, bytes)) {
+      Forgo(chunk, IsPurged(shelf) ? Loss::Cause::kPurged : Loss::Cause::kShed);
       continue;
     }
     const Key& parent = chunk == 0 ? chain_.parent : chain_.keys[chunk - 1];
-    const Object::Origin origin{epoch_, room.is_private, room.coded, room.gpu_only};
+    const Object::Origin origin{epoch_,
+                                room.is_private,
+                                room.coded,
+                                room.gpu_only,
+                                {room.stored_at.value_or(provenance_.stored_at), chain_.salt}};
     Object& object = cache_.index_.Insert(
         std::make_unique<Object>(shelf, chain_.keys[chunk], parent, chain_.position + chunk,
                                  std::move(room.bytes), origin),

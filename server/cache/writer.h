@@ -24,8 +24,8 @@ struct StoreTally {
 //
 // A reservation holds memory but not the key, so a stalled writer keeps nobody from reading or
 // writing; the first to publish a key wins. The writer pins its own prefix, and so sheds its tail
-// rather than evict its head. After a purge of its spaces it sheds all that is left. A full
-// pool may also decline the rest of the chain, if that is worth less than what it would evict.
+// rather than evict its head. After a purge of its spaces or its salt it sheds all that is left. A
+// full pool may also decline the rest of the chain, if that is worth less than what it would evict.
 //
 // The ranks of one instance store a replicated space's chunks at the same moment. The first to
 // begin claims them, and the others leave them to it, so one copy crosses PCIe. Not thread-safe.
@@ -42,6 +42,7 @@ class Writer {
     // See Object.
     bool is_private = false;
     bool gpu_only = false;
+    std::optional<uint32_t> stored_at;  // If that was not when this writer began.
   };
   // Says something of this chunk in this space.
   using Predicate = absl::FunctionRef<bool(size_t space, uint32_t chunk)>;
@@ -54,6 +55,8 @@ class Writer {
   // Shortens a fetched chain. Only before the first Reserve.
   void EndAt(uint32_t chunks) { chain_.keys.resize(chunks); }
 
+  // The first that Reserve has not dealt with.
+  uint32_t next_chunk() const { return next_chunk_; }
   bool done() const { return next_chunk_ == chain_.keys.size(); }
 
   uint64_t remaining_bytes() const { return (chain_.keys.size() - next_chunk_) * chunk_bytes_; }
@@ -76,6 +79,9 @@ class Writer {
   void Claim(Predicate has) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   std::vector<Reservation> Allocate(std::span<const Need> needs)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  bool IsPurged(const Shelf& shelf) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
+  // Counts an object that is not stored, and notes why for the lookups that will miss it.
+  void Forgo(uint32_t chunk, Loss::Cause cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
   // If it does not, counts why.
   bool NeedsCopy(uint32_t space, uint32_t chunk, Predicate has)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(cache_.mutex_);
@@ -94,7 +100,8 @@ class Writer {
   Chain chain_;
   Admission admission_{cache_, shelves_, chain_};
   const int node_;
-  const uint32_t epoch_ = cache_.epoch_;
+  const Provenance provenance_ = Provenance::Now(chain_.salt);
+  uint32_t epoch_ = 0;
   uint64_t chunk_bytes_ = 0;
 
   Time now_ = 0;

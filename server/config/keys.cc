@@ -6,6 +6,7 @@ namespace kvdepot::config {
 namespace {
 
 constexpr size_t kShortestToken = 16;
+constexpr size_t kShortestKey = 32;
 
 absl::StatusOr<std::string> ReadSocket(const Value& value) {
   KVD_ASSIGN_OR_RETURN(std::string path, value.AsPath());
@@ -56,48 +57,56 @@ const std::vector<std::string>& LogLevelNames() {
   return kNames;
 }
 
-std::vector<Setting> KeysOf(Settings& settings) {
+namespace {
+
+std::vector<Setting> KeysOfPools(Settings& settings) {
   depot::Options& depot = settings.depot;
-  Access& access = settings.access;
-  Tcp& tcp = settings.tcp;
-  return WithSecretFiles({
+  return {
       Plain({"socket", "Where workers find the daemon"}, settings.socket, ReadSocket,
             std::identity()),
       Plain({"host_pool.size", "The cache's capacity: a size, or a share of memory such as 40%"},
             depot.host_pool_bytes, ReadPoolSize, ShowSize),
-      Plain(
-          {"host_pool.path", "A folder on tmpfs or hugetlbfs, where the pool outlasts the daemon"},
-          depot.host_pool_path, std::mem_fn(&Value::AsPath), std::identity()),
+      Path({"host_pool.path", "A folder on tmpfs or hugetlbfs, where the pool outlasts the daemon"},
+           depot.host_pool_path),
       Plain({"host_pool.segment_size", "How much is touched and pinned at a time"},
             depot.host_segment_bytes, ReadSegmentSize, ShowSize),
       Count({"host_pool.max_objects", "Bounds the index; one for each 16 KiB of the pool if unset"},
             depot.max_objects, 1, UINT32_MAX),
-      Choice({"host_pool.eviction", "What goes when the pool is full: adaptive or lru"},
-             depot.eviction, cache::PolicyNames()),
+      Choice({"host_pool.eviction", "The eviction policy: adaptive or lru"}, depot.eviction,
+             cache::PolicyNames()),
       Size({"gpu_pool.staging_size", "Staging memory on each GPU in use"},
            depot.transfer.gpu_staging_bytes, 8 * kMiB),
-      Size({"gpu_pool.cache_size", "More memory on each, for the objects used last; 0 for none"},
+      Size({"gpu_pool.cache_size", "A cache of recent objects on each GPU; 0 for none"},
            depot.transfer.gpu_cache_bytes, 0),
       List({"gpu_pool.reserve", "GPUs to take memory on at start: UUIDs, or all"},
            settings.reserved_gpus, ReadGpu, std::identity()),
       Duration({"lease_time", "How long a hit is kept for its load"}, depot.lease_time,
                absl::Hours(1)),
-      Choice({"transfer.path", "How pages cross the link: auto, direct or staged"},
-             depot.transfer.path, {"auto", "direct", "staged"}),
+      Age({"max_age", "How long after its store an object may hit, in any tier"}, depot.max_age),
+      Choice({"transfer.path", "How pages cross PCIe: auto, direct or staged"}, depot.transfer.path,
+             {"auto", "direct", "staged"}),
       Choice({"transfer.codec",
               "Whether bfloat16 is compressed: none, lossless, or auto for when it pays"},
              depot.transfer.codec, transfer::CodecNames()),
       Count({"transfer.cpu_threads", "Threads that copy for workers without a GPU"},
             depot.transfer.cpu_threads, 1, 256),
-      Plain({"disk.path", "A folder for the disk tier"}, depot.disk.path,
-            std::mem_fn(&Value::AsPath), std::identity()),
-      Size({"disk.size", "How much of the disk it takes"}, depot.disk.bytes, kMiB),
-      Size({"disk.daily_writes", "How much it may write in a day; 0 for no limit"},
+  };
+}
+
+std::vector<Setting> KeysOfTiers(Settings& settings) {
+  depot::Options& depot = settings.depot;
+  return {
+      List({"disk.path", "A folder for the disk tier, or one on each drive"}, depot.disk_paths,
+           std::mem_fn(&Value::AsPath), std::identity()),
+      Size({"disk.size", "How much each folder takes"}, depot.disk.bytes, kMiB),
+      Size({"disk.daily_writes", "How much each folder may write in a day; 0 for no limit"},
            depot.disk.write_bytes_per_day, 0),
       Choice({"disk.io", "auto, or fallback for neither io_uring nor direct I/O"}, depot.disk.io,
              {"auto", "fallback"}),
       List({"cluster.addresses", "Valkey or Redis servers for the cluster tier"},
            depot.cluster.addresses, ReadText, std::identity()),
+      Path({"cluster.helper", "Instead of those, the socket of a helper for Mooncake Store or S3"},
+           depot.cluster.helper),
       Plain({"cluster.user", "Who to log in as"}, depot.cluster.user, ReadText, std::identity()),
       Secret({"cluster.password", "the password of that user"}, depot.cluster.password, 1),
       Plain({"cluster.key_prefix", "Daemons share only under one prefix"}, depot.cluster.key_prefix,
@@ -106,10 +115,30 @@ std::vector<Setting> KeysOf(Settings& settings) {
                absl::Hours(24 * 365)),
       Duration({"cluster.timeout", "A server that is silent so long is down"},
                depot.cluster.timeout, absl::Seconds(5)),
+      Choice({"cluster.tls", "Whether Valkey or Redis is reached over TLS: true or false"},
+             depot.cluster.tls.mode, {"false", "true"}),
+      Path({"cluster.ca", "Who must have signed the servers' certificates; the system's if unset"},
+           depot.cluster.tls.ca_path),
+      Plain({"cluster.server_name", "The name in those certificates; each server's host if unset"},
+            depot.cluster.tls.server_name, ReadText, std::identity()),
+      Path({"cluster.certificate", "A certificate chain, for servers that verify their clients"},
+           depot.cluster.tls.certificate_path),
+      Path({"cluster.key", "The private key of that certificate"}, depot.cluster.tls.key_path),
+      Secret({"encryption.key", "the key that encrypts records on disk and in the cluster"},
+             depot.encryption.key, kShortestKey),
+      Choice({"encryption.plain_records", "Where unencrypted records still hit: disk, all or none"},
+             depot.encryption.plain_records, {"disk", "all", "none"}),
       Duration({"fetch_timeout", "How long a lookup may wait for the lower tiers"},
                depot.fetch_timeout, absl::Minutes(1)),
       Duration({"flush_timeout", "How long a stop may write to the lower tiers"},
                depot.flush_timeout, absl::Hours(1)),
+  };
+}
+
+std::vector<Setting> KeysOfService(Settings& settings) {
+  Access& access = settings.access;
+  Tcp& tcp = settings.tcp;
+  return {
       Group({"access.group", "A group whose users may attach workers"}, access.group),
       Group({"access.admin_group", "A group whose users may use the admin socket"},
             access.admin_group),
@@ -123,13 +152,25 @@ std::vector<Setting> KeysOf(Settings& settings) {
       TextFile({"tcp.client_ca", "Who must have signed each client's certificate"}, tcp.client_ca),
       Choice({"log.level", "debug, info, warning or error"}, settings.log_level, LogLevelNames()),
       Choice({"log.format", "text or json"}, settings.log_format, {"text", "json"}),
-  });
+  };
+}
+
+}  // namespace
+
+std::vector<Setting> KeysOf(Settings& settings) {
+  std::vector<Setting> all;
+  for (const auto keys_of : {KeysOfPools, KeysOfTiers, KeysOfService}) {
+    std::ranges::move(keys_of(settings), std::back_inserter(all));
+  }
+  return WithSecretFiles(all);
 }
 
 std::vector<Setting> KeysOf(const std::string& tenant_name, Tenant& tenant) {
   const std::string prefix = "tenants." + tenant_name + ".";
   return WithSecretFiles({
       Size({prefix + "quota"}, tenant.quota_bytes, kKiB),
+      Size({prefix + "disk_quota"}, tenant.disk_quota_bytes, kKiB),
+      Age({prefix + "max_age"}, tenant.max_age),
       Users({prefix + "users"}, tenant.users),
       Secret({prefix + "token"}, tenant.token, kShortestToken),
   });

@@ -40,6 +40,7 @@ absl::StatusOr<Settings> WithReloadable(Settings current, const Settings& fresh)
   current.tcp.key = fresh.tcp.key;
   current.tcp.client_ca = fresh.tcp.client_ca;
   current.depot.lease_time = fresh.depot.lease_time;
+  current.depot.max_age = fresh.depot.max_age;
   current.depot.fetch_timeout = fresh.depot.fetch_timeout;
   current.depot.flush_timeout = fresh.depot.flush_timeout;
   current.log_level = fresh.log_level;

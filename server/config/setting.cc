@@ -24,6 +24,14 @@ absl::StatusOr<uint32_t> ReadId(const Value& value, const char* kind) {
                          Quote(value.text()));
 }
 
+absl::StatusOr<absl::Duration> ReadDuration(const Value& value, absl::Duration least,
+                                            absl::Duration most) {
+  KVD_ASSIGN_OR_RETURN(const absl::Duration time, ParseDuration(value.text()));
+  if (time >= least && time <= most) return time;
+  return InvalidArgument("{} is out of range; give from {} to {}", Quote(value.text()),
+                         absl::FormatDuration(least), absl::FormatDuration(most));
+}
+
 std::string ShowId(uint32_t id) { return std::to_string(id); }
 
 absl::StatusOr<Address> ReadAddress(const Value& value) {
@@ -60,11 +68,14 @@ absl::StatusOr<std::string> Value::AsPath() const {
   if (text().empty() || text().find('\0') != std::string::npos) {
     return InvalidArgument("{} is not a path", Quote(text()));
   }
-  if (text().starts_with("~/")) {
-    return InvalidArgument("{} starts with ~, which only a shell knows; write the whole path",
-                           Quote(text()));
+  const std::filesystem::path path = folder / text();
+  const bool has_variable = text().find('$') != std::string::npos;
+  // A folder that an earlier release has made under such a name stays in use.
+  if (std::error_code error; (has_variable || text().starts_with('~')) && !exists(path, error)) {
+    return InvalidArgument("{} {}, which only a shell knows; write the whole path", Quote(text()),
+                           has_variable ? "has a $ variable" : "starts with ~");
   }
-  return (folder / text()).string();
+  return path.string();
 }
 
 absl::StatusOr<uint64_t> ReadSize(const Value& value, uint64_t least) {
@@ -92,16 +103,26 @@ absl::StatusOr<uint64_t> ReadCount(const Value& value, uint64_t least, uint64_t 
                          most);
 }
 
+Setting Path(Name name, std::string& variable) {
+  return Plain(std::move(name), variable, std::mem_fn(&Value::AsPath), std::identity());
+}
+
 Setting Duration(Name name, std::chrono::milliseconds& variable, absl::Duration most) {
   const auto parse = [most](const Value& value) -> absl::StatusOr<std::chrono::milliseconds> {
-    KVD_ASSIGN_OR_RETURN(const absl::Duration time, ParseDuration(value.text()));
-    if (time >= absl::Milliseconds(1) && time <= most) return absl::ToChronoMilliseconds(time);
-    return InvalidArgument("{} is out of range; give from 1ms to {}", Quote(value.text()),
-                           absl::FormatDuration(most));
+    KVD_ASSIGN_OR_RETURN(const absl::Duration time,
+                         ReadDuration(value, absl::Milliseconds(1), most));
+    return absl::ToChronoMilliseconds(time);
   };
   return Plain(std::move(name), variable, parse, [](std::chrono::milliseconds time) {
     return absl::FormatDuration(absl::FromChrono(time));
   });
+}
+
+Setting Age(Name name, std::optional<absl::Duration>& variable) {
+  const auto parse = [](const Value& value) {
+    return ReadDuration(value, absl::Seconds(1), absl::Hours(24 * 3650));
+  };
+  return Plain(std::move(name), variable, parse, absl::FormatDuration);
 }
 
 Setting Group(Name name, std::optional<gid_t>& variable) {

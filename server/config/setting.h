@@ -113,7 +113,9 @@ Setting Choice(Name name, Enum& variable, const std::vector<std::string>& choice
                [choices](Enum choice) { return choices[static_cast<size_t>(choice)]; });
 }
 
+Setting Path(Name name, std::string& variable);
 Setting Duration(Name name, std::chrono::milliseconds& variable, absl::Duration most);
+Setting Age(Name name, std::optional<absl::Duration>& variable);
 Setting Group(Name name, std::optional<gid_t>& variable);
 Setting Users(Name name, std::vector<uid_t>& variable);
 Setting Listener(Name name, std::optional<Address>& variable);

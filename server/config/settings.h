@@ -15,8 +15,7 @@
 
 namespace kvdepot::config {
 
-struct Tenant {
-  std::optional<uint64_t> quota_bytes;
+struct Tenant : depot::TenantLimits {
   // With neither of these, any worker may name the tenant.
   std::vector<uid_t> users;
   std::string token;
@@ -60,7 +59,11 @@ struct Settings {
   // An error that names the line or the flag of `key`, which must have been set.
   absl::Status Refuse(const std::string& key, const std::string& cause) const;
 
-  std::string socket = DefaultSocketPath();
+  std::map<std::string, depot::TenantLimits> TenantLimits() const {
+    return {tenants.begin(), tenants.end()};
+  }
+
+  std::string socket = SocketFromEnvironment().value_or(DefaultSocketPath());
   std::vector<std::string> reserved_gpus;
   depot::Options depot;
   Access access;

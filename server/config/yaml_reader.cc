@@ -1,6 +1,8 @@
 #include "server/config/yaml_reader.h"
 
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 #include <yaml-cpp/yaml.h>
 
 #include <numeric>
@@ -17,17 +19,33 @@ constexpr size_t kLongestList = 64;
 
 using Keys = std::span<const Setting>;
 
-size_t EditDistance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replace, row[j] + 1, row[j - 1] + 1}));
+// A no-break space, or another that comes with text pasted from a web page, is no space to YAML. It
+// may be meant in quotes, and does no harm in a comment.
+std::optional<std::string> PastedSpaceIn(std::string_view line) {
+  constexpr std::array<std::pair<std::string_view, const char*>, 7> kSpaces = {
+      {{"\u00A0", "a no-break space (U+00A0)"},
+       {"\u2007", "a no-break space (U+2007)"},
+       {"\u202F", "a no-break space (U+202F)"},
+       {"\u2003", "an em space (U+2003)"},
+       {"\u2009", "a thin space (U+2009)"},
+       {"\u200B", "a zero-width space (U+200B)"},
+       {"\u3000", "a wide space (U+3000)"}}};
+  char quote = '\0';
+  for (size_t i = 0; i < line.size(); ++i) {
+    const bool starts_word = i == 0 || std::string_view(" \t[{,").find(line[i - 1]) != line.npos;
+    if (quote != '\0') {
+      if (line[i] == quote) quote = '\0';
+    } else if (starts_word && (line[i] == '"' || line[i] == '\'')) {
+      quote = line[i];
+    } else if (starts_word && line[i] == '#') {
+      break;
+    } else {
+      for (const auto& [space, name] : kSpaces) {
+        if (line.substr(i).starts_with(space)) return name;
+      }
     }
   }
-  return row.back();
+  return std::nullopt;
 }
 
 absl::Status Unknown(Keys keys, const std::string& name, const YAML::Node& value) {
@@ -59,17 +77,26 @@ class Reader {
 
   absl::Status Read(const std::string& text) {
     const std::vector<Setting> keys = KeysOf(settings_);
+    YAML::Mark mark;
+    for (const absl::string_view line :
+         absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
+      if (const std::optional<std::string> space = PastedSpaceIn({line.data(), line.size()})) {
+        return At(mark,
+                  InvalidArgument("it has {}; replace that with a plain one, or quote the value",
+                                  *space));
+      }
+      ++mark.line;
+    }
     try {
       for (const YAML::Node& document : LoadDocuments(text)) {
         KVD_RETURN_IF_ERROR(ReadSection(keys, document, ""));
       }
     } catch (const YAML::Exception& error) {
-      const bool pasted = text.find("\u00A0") != std::string::npos;
       return At(
           error.mark,
-          InvalidArgument("this is not valid YAML: {}; {}", Quote(error.msg),
-                          pasted ? "replace its no-break spaces with plain ones"
-                                 : "check the indentation (spaces, not tabs) and the quotes"));
+          InvalidArgument(
+              "this is not valid YAML: {}; check the indentation (spaces, not tabs) and the quotes",
+              Quote(error.msg)));
     }
     return absl::OkStatus();
   }

@@ -38,6 +38,11 @@ struct Identity {
   std::string tenant;            // As verified.
   std::string instance;          // Empty for an instance of its own.
   std::optional<ucred> process;  // Known if it came by the descriptor socket.
+  std::string display_name;
+  std::map<std::string, std::string> key_options;
+  uint32_t instance_ranks = 0;  // 0 if the namespace tells.
+
+  uint32_t ranks() const { return instance_ranks != 0 ? instance_ranks : name_space.ranks; }
 };
 
 // One rank's or scheduler's registration. Transfers share its ownership, so the worker's memory

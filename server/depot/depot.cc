@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/cache/restorer.h"
+#include "server/cache/sweep.h"
 #include "server/depot/store.h"
 
 namespace kvdepot::depot {
@@ -31,7 +32,7 @@ std::string Describe(const Attachment& attachment) {
   const std::optional<uint32_t> rank = attachment.holder.rank;
   return fmt::format("worker {} ({} of {})", attachment.holder.attachment,
                      rank ? fmt::format("rank {}", *rank) : "the scheduler",
-                     Quote(attachment.identity.name_space.model));
+                     Quote(attachment.account->name()));
 }
 
 absl::Status AwaitNone(absl::FunctionRef<uint64_t()> count, const Progress& progress) {
@@ -47,15 +48,53 @@ absl::Status AwaitNone(absl::FunctionRef<uint64_t()> count, const Progress& prog
 
 absl::StatusOr<std::unique_ptr<Depot>> Depot::Create(const Options& options) {
   KVD_RETURN_IF_ERROR(memory::CheckFits(options.budget(), memory::FindHostLimit()));
+  const auto survey = std::make_shared<GpuSurvey>();
   KVD_ASSIGN_OR_RETURN(auto host_pool,
                        memory::HostPool::Create({.bytes = options.host_pool_bytes,
                                                  .segment_bytes = options.host_segment_bytes,
                                                  .path = options.host_pool_path,
-                                                 .nodes = Devices::GpuNodes}));
+                                                 .nodes = [survey] { return survey->Run(); }}));
   std::unique_ptr<Depot> depot(new Depot(options, std::move(host_pool)));
+  depot->gpu_survey_ = survey;
   KVD_RETURN_IF_ERROR(depot->tiers_.Open(options));
-  depot->Restore();
+  KVD_RETURN_IF_ERROR(depot->Recover());
   return depot;
+}
+
+absl::Status Depot::Recover() {
+  KVD_RETURN_IF_ERROR(directory_.Load());
+  KVD_RETURN_IF_ERROR(pins_.Load());
+  KVD_RETURN_IF_ERROR(quotas_.Load());
+  Restore();
+  KVD_RETURN_IF_ERROR(purger_.Load());
+  ledger_.ShareNames();
+  if (!tiers_.empty()) follower_.emplace("follow-purges", [this] { return FollowCluster(); });
+  expirer_.emplace("expirer", [this] { return FreeExpired(); });
+  return absl::OkStatus();
+}
+
+absl::Duration Depot::FollowCluster() {
+  if (!purger_.Follow().ok()) return absl::Milliseconds(350);
+  ledger_.ShareNames();
+  return absl::Seconds(1);
+}
+
+absl::Duration Depot::FreeExpired() {
+  constexpr absl::Duration kPause = absl::Seconds(1);
+  const cache::MaxAges ages = cache_.max_ages();
+  if (ages.shortest() == absl::InfiniteDuration() || absl::Now() < next_expiry_) return kPause;
+  next_expiry_ = absl::Now() + std::min(ages.shortest() / 8, absl::Minutes(1));
+
+  absl::flat_hash_map<const cache::Space*, uint32_t> oldest;
+  cache::Sweep sweep(
+      cache_,
+      [&](const cache::Space& space) { return (oldest[&space] = ages.OldestOf(space.tenant)) > 0; },
+      cache::Sweep::Action::kExpire,
+      [&](const cache::Object& object) {
+        return object.provenance().stored_at < oldest.at(&object.shelf().space);
+      });
+  while (!sweep.done() && !closed_) sweep.Step();
+  return kPause;
 }
 
 void Depot::Restore() {
@@ -63,8 +102,10 @@ void Depot::Restore() {
   cache::Restorer restorer(cache_, *host_pool_->catalog(), host_pool_->TakeRecovered());
   // The accounts come first, so that the tiers' purge generations are older than the objects.
   std::vector<std::shared_ptr<Account>> accounts;
+  Directory::Entries names = directory_.entries();
   for (const cache::Space& space : restorer.Spaces()) {
-    accounts.push_back(ledger_.Open(space.tenant, *space.description));
+    accounts.push_back(
+        ledger_.Open(space.tenant, *space.description, names[space.name_space].display_name));
   }
   const cache::Restorer::Totals totals = restorer.Restore();
   spdlog::info("the pool in {} has kept {} objects, {} in all", Quote(options_.host_pool_path),
@@ -77,10 +118,16 @@ Depot::Depot(const Options& options, std::unique_ptr<memory::HostPool> host_pool
       cache_(host_pool_->allocator(),
              {.max_objects = options.budget().max_objects,
               .policy = options.eviction,
-              .may_decline = !options.has_disk() && !options.has_cluster()}),
-      ledger_(cache_, tiers_, options.host_pool_bytes),
+              .may_decline = !options.has_disk() && !options.has_cluster(),
+              .remembered_losses = ObserverLimits(options.host_pool_bytes).losses}),
       devices_(options.transfer, *host_pool_, cache_),
-      leases_(options.lease_time, FirstLeaseId()) {}
+      observer_(cache_, options.host_pool_bytes, options.has_disk() || options.has_cluster()),
+      leases_(options.lease_time, FirstLeaseId()),
+      purger_({cache_, tiers_, purge_log_, notes_, directory_, ledger_, pins_, counters_.warnings,
+               [this] {
+                 const absl::MutexLock lock(&mutex_);
+                 ExpireLeases();
+               }}) {}
 
 absl::StatusOr<std::shared_ptr<const Attachment>> Depot::Attach(AttachRequest request) {
   KVD_ASSIGN_OR_RETURN(layout::Grouping grouping, GroupingOf(request));
@@ -95,7 +142,8 @@ absl::StatusOr<std::shared_ptr<const Attachment>> Depot::Attach(AttachRequest re
     });
   };
   const std::shared_ptr<Attachment> attachment(new Attachment, unmap);
-  attachment->account = ledger_.Open(request.identity.tenant, request.identity.name_space);
+  attachment->account = ledger_.Open(request.identity.tenant, request.identity.name_space,
+                                     request.identity.display_name);
   attachment->identity = std::move(request.identity);
   attachment->memory = std::move(request.memory);
   attachment->grouping = std::move(grouping);
@@ -131,100 +179,6 @@ absl::Status Depot::Detach(const Key& attachment, std::function<void()> on_unmap
   return absl::OkStatus();
 }
 
-void Depot::Lookup(LookupRequest request, LookupCallback done) {
-  auto answer = [this, attachment = request.attachment, second_try = request.second_try,
-                 cancelled = request.cancelled, start = cache::Clock::now(),
-                 done = std::move(done)](std::span<const Key> keys, const Fetch* fetch) {
-    // Nobody would hear of the lease, and so nobody would release it.
-    if (cancelled && *cancelled) return done(absl::CancelledError("the call was cancelled"));
-    absl::StatusOr<LookupResult> result = LookupInHostPool(attachment, keys, second_try, fetch);
-    if (result.ok()) counters_.lookups.ObserveSince(start);
-    done(std::move(result));
-  };
-  std::vector<cache::Space> spaces;
-  if (!tiers_.empty()) spaces = SpacesToFetch(request.attachment);
-  if (spaces.empty()) return answer(request.keys, nullptr);
-  // A shorter hit is of more use than an answer that comes too late.
-  const absl::Duration time =
-      std::min(absl::FromChrono(fetch_timeout_.load()), request.patience * 0.8);
-  tiers_.Prefetch(
-      {std::move(spaces), std::move(request.keys), absl::Now() + time},
-      [answer = std::move(answer)](const Fetch& fetch) { answer(fetch.keys(), &fetch); });
-}
-
-std::vector<cache::Space> Depot::SpacesToFetch(const Key& attachment) {
-  const absl::MutexLock lock(&mutex_);
-  ExpireLeases();  // The fetch may need the room.
-  const absl::StatusOr<std::shared_ptr<Attachment>> caller = registry_.Find(attachment);
-  if (!caller.ok() || draining_) return {};
-  std::vector<cache::Space> spaces;
-  absl::flat_hash_set<Key> seen;
-  for (const Attachment* rank : registry_.InstanceOf(**caller).ranks) {
-    if (rank == nullptr) return {};
-    std::ranges::copy_if(rank->spaces, std::back_inserter(spaces),
-                         [&](const cache::Space& space) { return seen.insert(space.id).second; });
-  }
-  return spaces;
-}
-
-absl::StatusOr<LookupResult> Depot::LookupInHostPool(const Key& attachment,
-                                                     std::span<const Key> keys, bool second_try,
-                                                     const Fetch* fetch) {
-  const absl::MutexLock lock(&mutex_);
-  KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
-  KVD_ASSIGN_OR_RETURN(LookupResult result,
-                       Lease(*caller, keys, fetch != nullptr ? fetch->host_hit() : UINT32_MAX));
-
-  const uint64_t chunk_tokens = caller->grouping.chunk_tokens;
-  const uint64_t asked_tokens = second_try ? 0 : keys.size() * chunk_tokens;
-  lookup_tokens_ += asked_tokens;
-  hit_tokens_ += result.hit_chunks * chunk_tokens;
-  if (fetch != nullptr) fetch->CountHit(result.hit_chunks, caller->grouping.chunk_tokens);
-  caller->account->CountLookup(asked_tokens, result.hit_chunks * chunk_tokens);
-  spdlog::debug("worker {} hit {} of {} chunks", caller->holder.attachment, result.hit_chunks,
-                keys.size());
-  return result;
-}
-
-absl::StatusOr<LookupResult> Depot::Lease(const Attachment& caller, std::span<const Key> keys,
-                                          uint32_t host_hit) {
-  const Instance& instance = registry_.InstanceOf(caller);
-  LookupResult result;
-  std::vector<std::span<const cache::Space>> ranks;
-  for (uint32_t rank = 0; rank < instance.ranks.size(); ++rank) {
-    if (instance.ranks[rank] == nullptr) {
-      result.absent_ranks.push_back(rank);
-    } else {
-      ranks.emplace_back(instance.ranks[rank]->spaces);
-    }
-  }
-  if (!result.absent_ranks.empty() || draining_) return result;
-
-  cache::Cache::Hit hit = cache_.Lookup(ranks, keys, host_hit);
-  result.shared_chunks = hit.shared_chunks;
-  if (hit.chunks == 0) return result;
-  const auto warn = [this](const std::string& tenant) {
-    counters_.warnings.Raise(fmt::format(
-        "tenant {} holds so many leases that it loses hits; its workers must load or release each",
-        Quote(tenant)));
-  };
-  const std::string& tenant = caller.identity.tenant;
-  const absl::StatusOr<uint64_t> lease =
-      leases().Grant(tenant, caller.holder, std::move(hit.ranks), cache::Clock::now(), warn);
-  if (!lease.ok()) warn(tenant);
-  KVD_ASSIGN_OR_RETURN(result.lease, lease);
-  result.hit_chunks = hit.chunks;
-  result.lease_time = leases_.lifetime();
-  return result;
-}
-
-absl::Status Depot::Release(const Key& attachment, uint64_t lease, bool this_rank_only) {
-  const absl::MutexLock lock(&mutex_);
-  KVD_ASSIGN_OR_RETURN(const std::shared_ptr<Attachment> caller, registry_.Find(attachment));
-  return this_rank_only ? leases().ReleaseShare(caller->holder, lease)
-                        : leases().Release(caller->holder, lease);
-}
-
 void Depot::Start(LoadRequest request, LoadCallback done) {
   const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
   if (!caller.ok()) return done(caller.status());
@@ -241,16 +195,18 @@ absl::Status Depot::Accept(Load& load, const cache::LeaseTable::Holder& holder, 
   if (lease == 0) return absl::OkStatus();
   const absl::MutexLock lock(&mutex_);
   KVD_ASSIGN_OR_RETURN(cache::LeaseTable::Share share, leases().FindShare(holder, lease));
-  load.Hold(std::move(share), [this, holder, lease, keep_lease] {
+  const auto on_admitted = [this, holder, lease, keep_lease] {
     if (keep_lease) return;
     const absl::MutexLock releasing(&mutex_);
     leases_.ReleaseShare(holder, lease).IgnoreError();  // It may have expired meanwhile.
-  });
+  };
+  load.Hold(std::move(share), on_admitted, leases_.on_loaded(lease));
   return absl::OkStatus();
 }
 
 void Depot::Start(StoreRequest request, StoreCallback done) {
-  const absl::StatusOr<std::shared_ptr<Attachment>> caller = Find(request.transfer.attachment);
+  const absl::StatusOr<std::shared_ptr<Attachment>> caller =
+      Find(request.transfer.attachment, &request);
   if (!caller.ok()) return done(caller.status());
   auto store = std::make_shared<Store>(*caller, std::move(request), options_.transfer.codec, cache_,
                                        counters_, std::move(done));
@@ -261,24 +217,36 @@ void Depot::Start(StoreRequest request, StoreCallback done) {
   (*caller)->memory.device->executor().Post(std::move(store));
 }
 
-void Depot::SetQuota(const std::string& tenant, std::optional<uint64_t> bytes) {
+void Depot::Configure(const Options& options, const std::map<std::string, TenantLimits>& tenants) {
+  fetch_timeout_ = options.fetch_timeout;
+  {
+    const absl::MutexLock lock(&mutex_);
+    leases().SetLifetime(options.lease_time);
+  }
+  cache::MaxAges ages{options.max_age.value_or(absl::InfiniteDuration())};
+  Quotas::Table quotas;
+  for (const auto& [name, limits] : tenants) {
+    if (limits.max_age) ages.by_tenant[name] = *limits.max_age;
+    if (limits.quota_bytes) quotas[{name, Quotas::Tier::kHostPool}] = *limits.quota_bytes;
+    if (limits.disk_quota_bytes) quotas[{name, Quotas::Tier::kDisk}] = *limits.disk_quota_bytes;
+  }
+  cache_.SetMaxAges(std::move(ages));
+  quotas_.Configure(std::move(quotas));
+}
+
+absl::Status Depot::SetQuota(const Quotas::Name& name, std::optional<uint64_t> bytes) {
   {
     const absl::MutexLock lock(&mutex_);
     ExpireLeases();
   }
-  cache_.SetQuota(tenant, bytes);
-}
-
-void Depot::SetTimeouts(const Options& options) {
-  fetch_timeout_ = options.fetch_timeout;
-  const absl::MutexLock lock(&mutex_);
-  leases_.SetLifetime(options.lease_time);
+  return quotas_.Set(name, bytes);
 }
 
 absl::Status Depot::Flush(const Progress& progress, absl::Time deadline) {
   const uint64_t next = counters_.pending_stores.added();
   KVD_RETURN_IF_ERROR(
       AwaitNone([&] { return counters_.pending_stores.CountBelow(next); }, progress));
+  if (tiers_.cluster() != nullptr) FollowCluster();  // So that nothing purged is written.
   return tiers_.Flush(progress, deadline);
 }
 
@@ -294,6 +262,7 @@ absl::Status Depot::Drain(const Progress& progress) {
 
 void Depot::Close() {
   host_pool_->Stop();
+  purger_.Close();
   {
     const absl::MutexLock lock(&mutex_);
     closed_ = true;
@@ -302,19 +271,23 @@ void Depot::Close() {
 }
 
 Depot::Report Depot::GetReport() {
+  cache_.ExpireRetentions();
   const absl::MutexLock lock(&mutex_);
   const size_t live_leases = leases().size();
   std::vector<std::string> warnings = counters_.warnings.List();
+  if (auto warning = gpu_survey_->warning()) warnings.push_back(*std::move(warning));
   if (auto warning = SmallPoolWarning()) warnings.push_back(*std::move(warning));
   return {.host_pool = host_pool_->GetReport(),
           .cache = cache_.GetReport(),
           .tiers = tiers_.GetReport(),
+          .abandoned = tiers_.abandoned(),
           .gpus = devices_.OpenGpus(),
           .instances = registry_.instances(),
           .attachments = registry_.attachments(),
           .leases = live_leases,
           .lookup_tokens = lookup_tokens_,
           .hit_tokens = hit_tokens_,
+          .totals = observer_.totals().Report(),
           .warnings = std::move(warnings)};
 }
 
@@ -323,10 +296,16 @@ std::vector<std::shared_ptr<const Attachment>> Depot::Attachments() {
   return registry_.All();
 }
 
-absl::StatusOr<std::shared_ptr<Attachment>> Depot::Find(const Key& token) {
+absl::StatusOr<std::shared_ptr<Attachment>> Depot::Find(const Key& token,
+                                                        const StoreRequest* store) {
   const absl::MutexLock lock(&mutex_);
   ExpireLeases();  // The transfer that is coming may need the room.
-  return registry_.Find(token);
+  KVD_ASSIGN_OR_RETURN(std::shared_ptr<Attachment> caller, registry_.Find(token));
+  if (store != nullptr) {
+    observer_.OnStore(registry_.InstanceOf(*caller).profile,
+                      store->position > 0 ? &store->parent : nullptr, store->transfer.keys);
+  }
+  return caller;
 }
 
 void Depot::ExpireLeases() { leases_.Expire(cache::Clock::now()); }

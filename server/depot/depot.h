@@ -4,14 +4,19 @@
 
 #include <memory>
 
+#include "common/periodic.h"
 #include "common/thread_pool.h"
 #include "server/cache/cache.h"
 #include "server/cache/lease_table.h"
 #include "server/depot/counters.h"
 #include "server/depot/devices.h"
+#include "server/depot/gpu_survey.h"
+#include "server/depot/insight/observer.h"
 #include "server/depot/ledger.h"
 #include "server/depot/load.h"
 #include "server/depot/options.h"
+#include "server/depot/purge/purger.h"
+#include "server/depot/quotas.h"
 #include "server/depot/registry.h"
 #include "server/depot/requests.h"
 
@@ -24,12 +29,14 @@ class Depot {
     memory::HostPool::Report host_pool;
     cache::Cache::Report cache;
     std::vector<LowerTier::Report> tiers;
+    AbandonedCounts abandoned;
     std::vector<Devices::Report> gpus;
     uint64_t instances = 0;
     uint64_t attachments = 0;
     uint64_t leases = 0;
     uint64_t lookup_tokens = 0;
     uint64_t hit_tokens = 0;
+    std::map<Totals::Label, Totals::Counts> totals;
     std::vector<std::string> warnings;
   };
 
@@ -39,6 +46,9 @@ class Depot {
   Devices& devices() { return devices_; }
   // For operators.
   Ledger& ledger() { return ledger_; }
+  const Directory& directory() const { return directory_; }
+  Purger& purger() { return purger_; }
+  OperatorPins& pins() { return pins_; }
   cache::Cache& cache() { return cache_; }
 
   absl::StatusOr<std::shared_ptr<const Attachment>> Attach(AttachRequest request);
@@ -49,21 +59,35 @@ class Depot {
   // Answers at once, unless a lower tier may have more than the host pool.
   void Lookup(LookupRequest request, LookupCallback done);
   absl::Status Release(const Key& attachment, uint64_t lease, bool this_rank_only);
+  // Answers at once, unless it is a prefetch.
+  void Hint(HintRequest request, HintCallback done);
+  // For each key, the bits of LocateRequest that hold. Does no I/O, and changes nothing.
+  absl::StatusOr<std::vector<uint8_t>> Locate(const LocateRequest& request);
 
   void Start(LoadRequest request, LoadCallback done);
   void Start(StoreRequest request, StoreCallback done);
 
-  // Evicts what the tenant holds beyond it.
-  void SetQuota(const std::string& tenant, std::optional<uint64_t> bytes);
+  // These two evict what a tenant holds beyond its quota. Call the first before serving.
+  void Configure(const Options& options, const std::map<std::string, TenantLimits>& tenants);
+  absl::Status SetQuota(const Quotas::Name& name, std::optional<uint64_t> bytes);
+  Quotas::Table quotas() const { return quotas_.in_effect(); }
+
+  // The remembered lookups whose request id is this, or else contains it; the oldest first. Fails
+  // if there are none, or they are of several tenants.
+  absl::StatusOr<std::vector<Observer::Record>> FindLookups(const std::string& request_id,
+                                                            const std::string& tenant);
+  // The chunks of that request's prompt, or those within its first `tokens`.
+  absl::StatusOr<Selection> PromptOf(const std::string& request_id, const std::string& tenant,
+                                     uint64_t tokens);
+  // The hit rates from a quarter to eight times the pool. Takes seconds.
+  absl::StatusOr<replay::Curve> Size(const std::function<bool()>& is_wanted);
+  std::shared_ptr<RequestFeed> OpenRequestFeed();
 
   // Grows the host pool, or evicts what no longer fits and moves the rest out of the memory that is
   // given back. That waits for the leases and transfers which use it. If it is cancelled, the pool
   // has its new size, and the next call gives the memory back.
   absl::Status Resize(uint64_t bytes, const Progress& progress);
   uint64_t pool_bytes() const { return host_pool_->capacity(); }
-
-  // Takes lease_time and fetch_timeout from these.
-  void SetTimeouts(const Options& options);
 
   // Waits for the stores that are under way, and writes the host pool to the lower tiers.
   absl::Status Flush(const Progress& progress, absl::Time deadline = absl::InfiniteFuture());
@@ -89,23 +113,36 @@ class Depot {
 
   // Brings back what an earlier daemon has left in a surviving pool.
   void Restore();
+  // Reads what earlier daemons have saved, and starts the periodic work.
+  absl::Status Recover();
+  // These two return the pause before their next run.
+  absl::Duration FollowCluster();
+  absl::Duration FreeExpired();
 
   memory::HostBudget BudgetFor(uint64_t pool_bytes) const;
   absl::Status EmptyRetiredSegments(const Progress& progress);
 
-  absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token);
+  // If it is for a store, the observer sees that.
+  absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token,
+                                                   const StoreRequest* store = nullptr);
   // A pool that holds less than the engines' own caches do has little that they lack.
   std::optional<std::string> SmallPoolWarning() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Leases expire when someone looks, which is always before their pins could matter.
   void ExpireLeases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   cache::LeaseTable& leases() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Of every rank, each once. Empty if the lookup will miss whatever is cached.
-  std::vector<cache::Space> SpacesToFetch(const Key& attachment);
+  // Has only the spaces and the chunk size; no spaces if a lookup would miss whatever is cached.
+  Fetch::Request FetchFor(const Key& attachment, LookupRequest::Ranks asked);
   // `fetch` is what has been done for it, if anything.
-  absl::StatusOr<LookupResult> LookupInHostPool(const Key& attachment, std::span<const Key> keys,
-                                                bool second_try, const Fetch* fetch);
-  absl::StatusOr<LookupResult> Lease(const Attachment& caller, std::span<const Key> keys,
-                                     uint32_t host_hit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<LookupResult> LookupInHostPool(const LookupRequest& request, const Fetch* fetch,
+                                                absl::Time start);
+  // Counts a lookup, and remembers it for `kvdepot explain`.
+  void Observe(const Attachment& caller, const LookupRequest& request, const AskedRanks& ranks,
+               const Fetch* fetch, const LookupResult& result, absl::Time start)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<LookupResult> Lease(const Attachment& caller, const AskedRanks& ranks,
+                                     std::span<const Key> keys,
+                                     const cache::Cache::Context& context)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Accept(Load& load, const cache::LeaseTable::Holder& holder, uint64_t lease,
                       bool keep_lease);
 
@@ -114,21 +151,34 @@ class Depot {
   Counters counters_;
   const std::unique_ptr<memory::HostPool> host_pool_;
   cache::Cache cache_;
-  LowerTiers tiers_{cache_};
-  Ledger ledger_;
+  PurgeLog purge_log_;
+  LowerTiers tiers_{cache_, purge_log_};
+  Notes notes_{tiers_, options_.host_pool_path};
+  Directory directory_{notes_, tiers_, purge_log_, absl::FromChrono(options_.cluster.expiry)};
+  Ledger ledger_{cache_, tiers_, directory_};
+  OperatorPins pins_{cache_, notes_, options_.host_pool_bytes};
+  Quotas quotas_{cache_, tiers_, notes_};
   // Unmapping is slow, and must not hold up an executor or an RPC.
   ThreadPool unmapper_{"unmapper", 1};
   Devices devices_;
+  std::shared_ptr<const GpuSurvey> gpu_survey_;
   std::atomic<bool> draining_ = false;
   std::atomic_flag resizing_;
+  std::atomic_flag sizing_;
   std::atomic<std::chrono::milliseconds> fetch_timeout_{options_.fetch_timeout};
 
   absl::Mutex mutex_;  // Taken before the cache's.
   Registry registry_ ABSL_GUARDED_BY(mutex_);
+  Observer observer_ ABSL_GUARDED_BY(mutex_);
   cache::LeaseTable leases_ ABSL_GUARDED_BY(mutex_);
   uint64_t lookup_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t hit_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> closed_ = false;  // Set under the lock.
+
+  Purger purger_;
+  absl::Time next_expiry_ = absl::InfinitePast();  // Only FreeExpired uses it.
+  std::optional<Periodic> follower_;
+  std::optional<Periodic> expirer_;
 };
 
 }  // namespace kvdepot::depot

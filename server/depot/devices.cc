@@ -2,26 +2,10 @@
 
 #include <spdlog/spdlog.h>
 
-#include <set>
-
 #include "common/status.h"
 #include "common/text.h"
 
 namespace kvdepot::depot {
-
-std::vector<int> Devices::GpuNodes() {
-  const absl::StatusOr<std::vector<transfer::DeviceInfo>> gpus = transfer::ListGpus();
-  if (!gpus.ok()) {
-    spdlog::info("no GPU, so only host memory is served ({})", MessageOf(gpus.status()));
-    return {};
-  }
-  std::set<int> nodes;
-  for (const transfer::DeviceInfo& gpu : *gpus) {
-    spdlog::info("found {} ({})", gpu.name, gpu.uuid);
-    nodes.insert(gpu.numa_node);
-  }
-  return {nodes.begin(), nodes.end()};
-}
 
 absl::Status Devices::Reserve(std::span<const std::string> uuids) {
   const absl::MutexLock lock(&import_mutex_);

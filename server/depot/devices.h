@@ -21,9 +21,6 @@ class Devices {
   Devices(const transfer::Options& options, memory::HostPool& host_pool, cache::Cache& cache)
       : options_(options), host_pool_(host_pool), cache_(cache) {}
 
-  // The NUMA nodes of the visible GPUs. May be slow.
-  static std::vector<int> GpuNodes();
-
   // Opens GPUs ahead of their workers. "all" stands for every visible one. Slow.
   absl::Status Reserve(std::span<const std::string> uuids);
 

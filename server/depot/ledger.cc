@@ -5,11 +5,10 @@
 #include "common/hash.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/cache/sweep.h"
 
 namespace kvdepot::depot {
 namespace {
-
-using Action = cache::Sweep::Action;
 
 constexpr size_t kMostAccounts = 4 * limits::kAttachments;
 
@@ -22,29 +21,27 @@ Key IdOf(const std::string& tenant, const Namespace& name_space) {
   return hasher.Finish();
 }
 
-bool IsNeverHit(const Account& account, uint64_t pool_bytes) {
-  constexpr uint64_t kManyStores = 100;
-  constexpr auto kLongTime = std::chrono::minutes(10);
-  return account.hit_tokens == 0 && account.loaded_bytes == 0 && account.stores > 1 &&
-         (account.stores >= kManyStores || account.stored_bytes >= pool_bytes ||
-          account.last_store.load() - account.first_store.load() >= kLongTime);
-}
-
 }  // namespace
 
-std::shared_ptr<Account> Ledger::Open(const std::string& tenant, const Namespace& name_space) {
+std::shared_ptr<Account> Ledger::Open(const std::string& tenant, const Namespace& name_space,
+                                      const std::string& display_name) {
   const Key id = IdOf(tenant, name_space);
   std::shared_ptr<Account> account;
   std::optional<Key> closed;
   {
     const absl::MutexLock lock(&mutex_);
     std::shared_ptr<Account>& entry = accounts_[id];
-    if (!entry) entry = std::make_shared<Account>(id, tenant, name_space);
+    if (!entry) entry = std::make_shared<Account>(id, tenant, name_space, display_name);
     account = entry;
     if (accounts_.size() > kMostAccounts) CloseEmptyAccounts();
     if (accounts_.size() > kMostAccounts) closed = CloseIdlestAccount();
   }
-  if (closed) Sweep({.namespaces = {{{*closed, ""}}}}, Action::kPurge, nullptr);
+  if (closed) {
+    const cache::Sweep purge(
+        cache_, [&](const cache::Space& space) { return space.name_space == closed; },
+        cache::Sweep::Action::kPurge);
+  }
+  directory_.Add(*account);
   tiers_.Follow(account);
   return account;
 }
@@ -55,63 +52,36 @@ std::vector<Ledger::Entry> Ledger::List() {
   std::vector<Entry> entries;
   entries.reserve(accounts_.size());
   for (const auto& [id, account] : accounts_) {
-    entries.push_back({account, usages[id], IsNeverHit(*account, pool_bytes_)});
+    entries.push_back({account, usages[id]});
   }
   return entries;
 }
 
-absl::Status Ledger::Purge(const Selection& selection, const Progress& progress) {
-  // The tiers go first, or a lookup could bring their objects back into the host pool.
-  absl::Status status = tiers_.Purge(selection);
-  Sweep(selection, Action::kPurge, progress);
-  return status;
-}
-
-absl::Status Ledger::Pin(const Selection& selection, const Progress& progress) {
-  const absl::MutexLock lock(&pin_mutex_);
-  KVD_RETURN_IF_ERROR(CheckPinsFit(selection, pool_bytes_));
-  Sweep(selection, Action::kHold, progress);
-  return absl::OkStatus();
-}
-
-absl::Status Ledger::SetPoolBytes(uint64_t bytes) {
-  const absl::MutexLock lock(&pin_mutex_);
-  const Selection nothing{.namespaces = std::map<Key, std::string>()};
-  if (bytes < pool_bytes_) KVD_RETURN_IF_ERROR(CheckPinsFit(nothing, bytes));
-  pool_bytes_ = bytes;
-  return absl::OkStatus();
-}
-
-absl::Status Ledger::CheckPinsFit(const Selection& selection, uint64_t pool_bytes) {
-  uint64_t pinned = 0;
-  for (const Entry& entry : List()) {
-    const bool selected = selection.Covers(entry.account->tenant, entry.account->id);
-    pinned += selected ? entry.usage.bytes : entry.usage.held_bytes;
+std::map<Key, Ledger::InTiers> Ledger::ListTiers() const {
+  std::map<Key, InTiers> listed;
+  if (LowerTier* const disk = tiers_.disk()) {
+    for (const auto& [scope, amount] : disk->tier().Holdings()) {
+      listed[scope.name_space] = {{.tenant_id = scope.tenant}, amount.bytes};
+    }
   }
-  if (pinned > pool_bytes - pool_bytes / 10) {
-    return absl::FailedPreconditionError(
-        fmt::format("{} would be pinned in a host pool of {}, and new stores need a tenth of it; "
-                    "unpin something, or purge the namespace and store only what is to stay",
-                    FormatBytes(pinned), FormatBytes(pool_bytes)));
+  std::map<Key, std::string> tenants;
+  for (const auto& [id, names] : directory_.entries()) {
+    tenants[names.tenant_id] = names.tenant;
+    const bool in_cluster = directory_.IsInCluster(id, names);
+    if (in_cluster || listed.contains(id)) listed[id] = {names, listed[id].disk_bytes, in_cluster};
   }
-  return absl::OkStatus();
+  for (auto& [id, entry] : listed) entry.names.tenant = tenants[entry.names.tenant_id];
+  return listed;
 }
 
-absl::Status Ledger::Unpin(const Selection& selection, const Progress& progress) {
-  Sweep(selection, Action::kRelease, progress);
-  cache_.Trim();
-  return absl::OkStatus();
-}
-
-void Ledger::Sweep(const Selection& selection, Action action, const Progress& progress) {
-  cache::Sweep sweep(
-      cache_,
-      [&](const cache::Space& space) { return selection.Covers(space.tenant, space.name_space); },
-      action);
-  while (progress && !sweep.done()) {
-    sweep.Step();
-    progress({sweep.swept_objects(), sweep.swept_bytes(), sweep.total_objects()});
+void Ledger::ShareNames() {
+  if (tiers_.cluster() == nullptr) return;
+  std::vector<std::shared_ptr<Account>> accounts;
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (const auto& [id, account] : accounts_) accounts.push_back(account);
   }
+  directory_.Share(accounts);
 }
 
 std::map<Key, cache::Cache::Usage> Ledger::CloseEmptyAccounts() {

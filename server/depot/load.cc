@@ -42,6 +42,7 @@ void Load::OnAdmitted() {
 void Load::Abort(const absl::Status& status) {
   share_.reset();
   MarkFailed(status);
+  if (on_end_) on_end_(status);
   done_(status);
 }
 
@@ -186,6 +187,7 @@ void Load::Finish() {
       }
     }
   }
+  if (on_end_) on_end_(result_.failure);
   done_(std::move(result_));
 }
 

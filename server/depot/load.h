@@ -17,9 +17,11 @@ class Load final : public Operation {
 
   // Keeps a lease's objects until the load ends, however long it stalls and whatever the lease
   // does. `on_admitted`, if given, is called unless the request turns out to be bad.
-  void Hold(cache::LeaseTable::Share share, std::function<void()> on_admitted) {
+  void Hold(cache::LeaseTable::Share share, std::function<void()> on_admitted,
+            cache::LeaseTable::OnLoaded on_end) {
     share_ = std::move(share);
     on_admitted_ = std::move(on_admitted);
+    on_end_ = std::move(on_end);
   }
 
   void Abort(const absl::Status& status) override;
@@ -68,6 +70,7 @@ class Load final : public Operation {
   cache::Cache& cache_;
   cache::LeaseTable::Share share_;
   std::function<void()> on_admitted_;
+  cache::LeaseTable::OnLoaded on_end_;
   std::vector<cache::LeasedChunks> leased_;  // For each group.
   std::vector<cache::Pins> pins_;            // Of the objects that the lease does not have.
   std::vector<Source> sources_;              // For each chunk so far, and each group.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/time/time.h>
+
 #include <chrono>
 #include <optional>
 
@@ -10,6 +12,13 @@
 
 namespace kvdepot::depot {
 
+// What the settings say of one tenant.
+struct TenantLimits {
+  std::optional<uint64_t> quota_bytes;
+  std::optional<uint64_t> disk_quota_bytes;
+  std::optional<absl::Duration> max_age;
+};
+
 struct Options {
   uint64_t host_pool_bytes = 4 * kGiB;
   std::string host_pool_path;  // Empty for a pool that ends with the daemon.
@@ -17,14 +26,22 @@ struct Options {
   std::optional<uint64_t> max_objects;
   cache::Policy::Name eviction = cache::Policy::Name::kAdaptive;
   std::chrono::milliseconds lease_time = std::chrono::seconds(30);
+  std::optional<absl::Duration> max_age;
   transfer::Options transfer;
-  tiers::DiskOptions disk;
+  std::vector<std::string> disk_paths;
+  tiers::DiskOptions disk;  // For each of those, but for its path.
   tiers::ClusterOptions cluster;
-  std::chrono::milliseconds fetch_timeout = std::chrono::seconds(2);
+  tiers::EncryptionOptions encryption;
+  std::chrono::milliseconds fetch_timeout = std::chrono::seconds(30);
   std::chrono::milliseconds flush_timeout = std::chrono::seconds(20);
 
-  bool has_disk() const { return !disk.path.empty(); }
-  bool has_cluster() const { return !cluster.addresses.empty(); }
+  bool has_disk() const { return !disk_paths.empty(); }
+  std::vector<tiers::DiskOptions> disk_folders() const {
+    std::vector folders(disk_paths.size(), disk);
+    for (size_t i = 0; i < folders.size(); ++i) folders[i].path = disk_paths[i];
+    return folders;
+  }
+  bool has_cluster() const { return !cluster.addresses.empty() || !cluster.helper.empty(); }
   // About what the daemon takes on each GPU in use. The GPU's page tables take 8 bytes for each
   // 4 KiB that is pinned.
   uint64_t gpu_bytes() const {
@@ -33,9 +50,11 @@ struct Options {
   }
   memory::HostBudget budget() const {
     constexpr uint64_t kBytesPerObject = 16 * kKiB;
+    uint64_t tier_bytes = tiers::MemoryFor(cluster);
+    for (const tiers::DiskOptions& folder : disk_folders()) tier_bytes += tiers::MemoryFor(folder);
     return {host_pool_bytes,
             max_objects.value_or(std::max<uint64_t>(host_pool_bytes / kBytesPerObject, 65536)),
-            tiers::MemoryFor(disk) + tiers::MemoryFor(cluster), !host_pool_path.empty()};
+            tier_bytes, !host_pool_path.empty()};
   }
 };
 

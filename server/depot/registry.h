@@ -7,16 +7,36 @@
 #include <memory>
 
 #include "server/depot/attachment.h"
+#include "server/depot/insight/profile.h"
+#include "server/depot/own_lookups.h"
+#include "server/depot/requests.h"
 
 namespace kvdepot::depot {
 
-// One running engine. All its members agree on the namespace and the chunk size.
+// The ranks that a lookup is about.
+struct AskedRanks {
+  // Whether the lookup can hit at all.
+  bool is_complete() const { return absent.empty() && !attached.empty(); }
+
+  std::map<uint32_t, const Attachment*> attached;
+  std::vector<uint32_t> absent;
+  std::vector<uint32_t> remote;  // These are left out.
+};
+
+// One running engine. All its members agree on the namespace, the ranks and the chunk size.
 struct Instance {
+  // Requires that the caller is a rank if it asks for itself.
+  AskedRanks RanksFor(const Attachment& caller, LookupRequest::Ranks asked) const;
+
   uint64_t id = 0;
   Namespace name_space;
   uint32_t chunk_tokens = 0;
-  std::vector<const Attachment*> ranks;  // Null while a rank is absent.
-  size_t members = 0;                    // Schedulers too.
+  std::vector<const Attachment*> ranks;            // Null while a rank is not attached.
+  std::vector<bool> is_local;                      // Whether it ever was.
+  size_t members = 0;                              // Schedulers too.
+  std::map<std::string, std::string> key_options;  // Those of all its members.
+  std::shared_ptr<const Profile> profile;          // Made anew whenever a member comes or goes.
+  OwnLookups own_lookups;
 };
 
 // The attachments, and the instances that they form. Not thread-safe.
@@ -27,7 +47,7 @@ class Registry {
   void Remove(const Attachment& attachment);
 
   absl::StatusOr<std::shared_ptr<Attachment>> Find(const Key& token) const;
-  const Instance& InstanceOf(const Attachment& attachment) const;
+  Instance& InstanceOf(const Attachment& attachment);
   std::vector<std::shared_ptr<const Attachment>> All() const;
   // How much KV the attached workers hold themselves. Ranks with the same bytes count once.
   uint64_t WorkerKvBytes() const;

@@ -16,11 +16,11 @@ absl::Status Depot::Resize(uint64_t bytes, const Progress& progress) {
   }
   const absl::Cleanup end = [this] { resizing_.clear(); };
   KVD_RETURN_IF_ERROR(memory::CheckFits(BudgetFor(bytes), memory::FindHostLimit()));
-  KVD_RETURN_IF_ERROR(ledger_.SetPoolBytes(bytes));
+  KVD_RETURN_IF_ERROR(pins_.SetPoolBytes(bytes));
 
   absl::Status status = host_pool_->Resize(bytes);
   // After a failure the pool may have another size than was asked for.
-  status.Update(ledger_.SetPoolBytes(pool_bytes()));
+  status.Update(pins_.SetPoolBytes(pool_bytes()));
   cache_.SetMaxObjects(BudgetFor(pool_bytes()).max_objects);
   spdlog::info("the host pool now has {}", FormatBytes(pool_bytes()));
   return status.ok() ? EmptyRetiredSegments(progress) : status;

@@ -1,21 +1,31 @@
 #pragma once
 
+#include <absl/container/flat_hash_set.h>
+
 #include <map>
 #include <optional>
 #include <string>
 
-#include "kvdepot/key.h"
+#include "server/cache/object.h"
+#include "server/depot/ids.h"
+#include "server/tiers/tier.h"
 
 namespace kvdepot::depot {
 
-// Which objects an operator means: with neither of these, all.
+// Which objects an operator means: with none of these, all.
 struct Selection {
-  std::optional<std::string> tenant;
-  std::optional<std::map<Key, std::string>> namespaces;  // The id of each, and its tenant.
-
-  bool Covers(const std::string& tenant_name, const Key& name_space) const {
-    return namespaces ? namespaces->contains(name_space) : !tenant || tenant == tenant_name;
+  bool Covers(const cache::Space& space) const {
+    return namespaces ? namespaces->contains(space.name_space) : !tenant || tenant == space.tenant;
   }
+  bool Covers(const tiers::Scope& scope) const {
+    if (namespaces) return namespaces->contains(scope.name_space);
+    return !tenant || TenantId(*tenant) == scope.tenant;
+  }
+  bool Covers(const Key& chunk) const { return !prompt || prompt->contains(chunk); }
+
+  std::optional<std::string> tenant;
+  std::optional<std::map<Key, Key>> namespaces;    // The id of each, and of its tenant.
+  std::optional<absl::flat_hash_set<Key>> prompt;  // Only these chunks of them.
 };
 
 }  // namespace kvdepot::depot

@@ -1,6 +1,6 @@
 #include "server/depot/store.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "common/text.h"
 #include "server/depot/write_back.h"
@@ -39,10 +39,11 @@ Store::Store(std::shared_ptr<Attachment> attachment, StoreRequest request, trans
       codec_(codec),
       cache_(cache) {
   const transfer::Device* const device = this->attachment().memory.device;
-  writer_.emplace(cache, this->attachment().spaces,
-                  cache::Chain{keys(), request.position, request.parent, request.ends_request,
-                               this->attachment().holder.instance},
-                  device != nullptr ? device->info().numa_node : memory::kAnyNode);
+  writer_.emplace(
+      cache, this->attachment().spaces,
+      cache::Chain{keys(), request.position, request.parent, request.ends_request,
+                   this->attachment().holder.instance, /*is_fetched=*/false, request.salt},
+      device != nullptr ? device->info().numa_node : memory::kAnyNode);
 }
 
 void Store::OnAdmitted() {
@@ -55,6 +56,7 @@ void Store::Shed() {
   writer_.reset();
   const auto objects = static_cast<uint32_t>(keys().size() * attachment().spaces.size());
   counters().shed_objects += objects;
+  cache_.NoteShed(attachment().account->id, keys());
   done_(cache::StoreTally{.shed = objects});
 }
 

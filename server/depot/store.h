@@ -44,7 +44,7 @@ class Store final : public Operation {
 
   const StoreCallback done_;
   const transfer::Codec codec_;
-  const cache::Cache& cache_;
+  cache::Cache& cache_;
   const uint64_t number_ = counters().pending_stores.Add();
   // Made at once, so that a purge also stops a store that is still waiting.
   std::optional<cache::Writer> writer_;

@@ -17,6 +17,11 @@ namespace {
 using enum Finding::Result;
 
 void CheckGpus(const config::Settings& settings, std::vector<Finding>& findings) {
+  if (const absl::Status usable = transfer::CheckGpusAreUsable(); !usable.ok()) {
+    findings.push_back({"driver", kFailed, MessageOf(usable),
+                        "or, to serve only host memory, set CUDA_VISIBLE_DEVICES to nothing"});
+    return;
+  }
   const absl::StatusOr<std::vector<transfer::DeviceInfo>> gpus = transfer::ListGpus();
   if (!gpus.ok() || gpus->empty()) {
     findings.push_back(
@@ -127,7 +132,13 @@ std::vector<Finding> Examine(const config::Settings& settings) {
   findings.insert(findings.end(),
                   {CheckSocketFolder(settings), CheckProcessHandles(), CheckMemory(settings),
                    CheckLockedMemory(), CheckOpenFiles(), CheckHugePages()});
-  if (settings.depot.has_disk()) AddProbe("disk tier", tiers::Probe(settings.depot.disk), findings);
+  std::vector<tiers::Finding> disk;
+  for (const tiers::DiskOptions& folder : settings.depot.disk_folders()) {
+    std::ranges::copy_if(tiers::Probe(folder), std::back_inserter(disk), [&](const auto& found) {
+      return std::ranges::count(disk, found.text, &tiers::Finding::text) == 0;
+    });
+  }
+  AddProbe("disk tier", disk, findings);
   if (settings.depot.has_cluster())
     AddProbe("cluster tier", tiers::Probe(settings.depot.cluster), findings);
   return findings;

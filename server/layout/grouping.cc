@@ -9,6 +9,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/layout/heads.h"
 
 namespace kvdepot::layout {
 namespace {
@@ -83,37 +84,56 @@ absl::StatusOr<std::map<uint32_t, uint32_t>> Membership(const Layout& layout,
   return membership;
 }
 
+// `layer` is layout.layers[index], or one of its heads.
+absl::Status AddToDraft(const Layout& layout, uint32_t index, const Layer& layer, LayerShape shape,
+                        const TransferGroup& blank, std::vector<Draft>& drafts) {
+  auto draft = std::ranges::find_if(drafts, [&](const Draft& other) {
+    return other.group.engine_group == blank.engine_group &&
+           other.group.replica_of == layer.replica_of && other.group.head == layer.heads &&
+           other.shapes.front().signature == shape.signature;
+  });
+  if (draft == drafts.end()) {
+    draft = drafts.insert(draft, {.group = blank});
+    draft->group.head = layer.heads;
+  } else if (const uint32_t first = draft->group.layers.front();
+             NeedsOf(layout.layers[first]) != NeedsOf(layer)) {
+    return InvalidArgument(
+        "different sliding window sizes in one group: {} has {} and {} has {}; "
+        "put them in separate engine groups",
+        NameOf(layout, first), NeedsOf(layout.layers[first]), NameOf(layout, index),
+        NeedsOf(layer));
+  }
+  draft->group.layers.push_back(index);
+  draft->shapes.push_back(std::move(shape));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<Draft>> SortLayers(const Layout& layout,
                                               std::span<const EngineGroup> engine_groups) {
   KVD_ASSIGN_OR_RETURN(const auto membership, Membership(layout, engine_groups));
   std::vector<Draft> drafts;
+  size_t heads = 0;
   for (const auto& [index, engine_group] : membership) {
     const Layer& layer = layout.layers[index];
-    absl::StatusOr<LayerShape> shape = ShapeOf(layer, engine_groups[engine_group].tokens_per_block);
-    if (!shape.ok()) return Within(NameOf(layout, index), shape.status());
-
-    auto draft = std::ranges::find_if(drafts, [&](const Draft& other) {
-      return other.group.engine_group == engine_group &&
-             other.group.replica_of == layer.replica_of &&
-             other.shapes.front().signature == shape->signature;
-    });
-    if (draft == drafts.end()) {
-      draft =
-          drafts.insert(draft, {.group = {.engine_group = engine_group,
-                                          .window_tokens = layer.window_tokens,
-                                          .recurrent = layer.recurrent,
-                                          .replica_of = layer.replica_of,
-                                          .null_block = engine_groups[engine_group].null_block}});
-    } else if (const uint32_t first = draft->group.layers.front();
-               NeedsOf(layout.layers[first]) != NeedsOf(layer)) {
-      return InvalidArgument(
-          "different sliding window sizes in one group: {} has {} and {} has {}; "
-          "put them in separate engine groups",
-          NameOf(layout, first), NeedsOf(layout.layers[first]), NameOf(layout, index),
-          NeedsOf(layer));
+    const uint32_t tokens_per_block = engine_groups[engine_group].tokens_per_block;
+    KVD_RETURN_IF_ERROR(Within(NameOf(layout, index), ShapeOf(layer, tokens_per_block).status()));
+    const absl::StatusOr<std::vector<Layer>> parts = SplitByHead(layer);
+    if (!parts.ok()) return Within(NameOf(layout, index), parts.status());
+    heads += parts->size();
+    if (heads > limits::kLayerHeads) {
+      return InvalidArgument("layout.layers have more than the limit of {} heads in all",
+                             limits::kLayerHeads);
     }
-    draft->group.layers.push_back(index);
-    draft->shapes.push_back(*std::move(shape));
+
+    const TransferGroup blank{.engine_group = engine_group,
+                              .window_tokens = layer.window_tokens,
+                              .recurrent = layer.recurrent,
+                              .replica_of = layer.replica_of,
+                              .null_block = engine_groups[engine_group].null_block};
+    for (const Layer& part : *parts) {
+      KVD_ASSIGN_OR_RETURN(LayerShape shape, ShapeOf(part, tokens_per_block));
+      KVD_RETURN_IF_ERROR(AddToDraft(layout, index, part, std::move(shape), blank, drafts));
+    }
   }
   if (drafts.size() > limits::kGroups) {
     return InvalidArgument("layout.layers form {} transfer groups; the limit is {}", drafts.size(),
@@ -162,6 +182,7 @@ Key Fingerprint(const Layout& layout, std::span<const Draft> drafts, uint32_t ch
     hasher.Add(shapes.front().signature).Add(group.window_tokens.value_or(0));
     hasher.Add(group.recurrent ? 1 : 0).Add(group.replica_of ? 1 : 0).Add(group.layers.size());
     for (const uint32_t layer : group.layers) hasher.Add(layout.layers[layer].name);
+    if (group.head) hasher.Add("heads").Add(group.head->total);
   }
   return hasher.Finish();
 }
@@ -178,6 +199,8 @@ absl::StatusOr<Grouping> GroupLayers(const Layout& layout, uint32_t chunk_tokens
   for (const Draft& draft : drafts) {
     absl::StatusOr<TransferGroup> group = Finish(draft, grouping.chunk_tokens);
     if (!group.ok()) return Within(NameOf(layout, draft.group.layers.front()), group.status());
+    if (group->head)
+      group->head_fingerprint = Fingerprint(layout, {&draft, 1}, grouping.chunk_tokens);
     grouping.groups.push_back(*std::move(group));
   }
   grouping.fingerprint = Fingerprint(layout, drafts, grouping.chunk_tokens);

@@ -25,6 +25,10 @@ struct TransferGroup {
   // How many of a prefix's last chunks it takes to resume after it. Unset: all of them.
   std::optional<uint32_t> reach;
   std::optional<uint32_t> replica_of;
+  // Set if it is one head of its layers. Its objects then mean the same in any layout in which a
+  // group has this head and this fingerprint.
+  std::optional<Heads> head;
+  Key head_fingerprint{};
 
   uint32_t tokens_per_block = 0;
   uint32_t pages_per_block = 0;

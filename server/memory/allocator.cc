@@ -1,5 +1,7 @@
 #include "server/memory/allocator.h"
 
+#include <absl/time/clock.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -53,6 +55,8 @@ bool Allocation::Label(std::string_view label) {
 }
 
 void Allocation::SetHint(uint64_t hint) { owner_->catalog_->SetHint(record_, hint); }
+
+void Allocation::Unlabel() { owner_->catalog_->Remove(std::exchange(record_, Catalog::kNone)); }
 
 Catalog::Id Allocator::Record(const Allocation& allocation, std::string_view label) {
   Catalog::Places places;
@@ -116,11 +120,42 @@ std::optional<Allocation> Allocator::Allocate(size_t bytes, int node, bool use_a
   }
   if (lacking == 0 && catalog_ != nullptr) allocation.record_ = Record(allocation, "");
   if (lacking == 0 && (catalog_ == nullptr || allocation.record_ != Catalog::kNone)) {
+    // No store overwrites the padding, so an erasure would miss what an earlier object left there.
+    const size_t first = zeroing_ ? 0 : bytes;
+    allocation.ForEachExtent(first, Aligned(bytes) - first,
+                             [](Extent part) { std::ranges::fill(part, std::byte{0}); });
     return allocation;
   }
   Free(allocation.extents_);
   allocation.extents_.clear();
   return std::nullopt;
+}
+
+bool Allocator::ZeroFreeMemory() {
+  constexpr size_t kAtOnce = 2 * kMiB;
+  // Under the lock, so that no store finds the pool fuller than it is.
+  const auto zero_some = [this](int node, std::byte*& cursor) {
+    const absl::MutexLock lock(&mutex_);
+    const std::optional<Extent> extent = free_by_node_[node].TakeFrom(cursor, kAtOnce);
+    if (!extent) return false;
+    std::ranges::fill(*extent, std::byte{0});
+    cursor = extent->data() + extent->size();
+    free_by_node_[node].Add(*extent);
+    return true;
+  };
+  std::vector<int> nodes;
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (const auto& [node, list] : free_by_node_) nodes.push_back(node);
+  }
+  for (const int node : nodes) {
+    for (std::byte* cursor = nullptr; zero_some(node, cursor);) {
+      absl::SleepFor(absl::Microseconds(20));  // The lock is not fair.
+    }
+  }
+  const absl::MutexLock lock(&mutex_);
+  return std::ranges::none_of(
+      segments_, [](const auto& each) { return each.second.bytes_to_drain.has_value(); });
 }
 
 void Allocator::Retire(uint32_t number) {

@@ -4,6 +4,7 @@
 #include <absl/container/inlined_vector.h>
 #include <absl/synchronization/mutex.h>
 
+#include <atomic>
 #include <map>
 #include <optional>
 
@@ -34,6 +35,8 @@ class Allocation {
   // daemon under this label. It returns false if the catalog is full.
   bool Label(std::string_view label);
   void SetHint(uint64_t hint);
+  // Keeps the contents from outlasting the daemon after all. Requires that they have a label.
+  void Unlabel();
 
   // Null if it is in several extents.
   std::byte* contiguous_start() const {
@@ -90,6 +93,11 @@ class Allocator {
   // that may be only so that the object is not split into short extents.
   std::optional<Allocation> Allocate(size_t bytes, int node, bool use_any_hole = false);
 
+  // For erasing. While `zeroing` is set, Allocate hands out only zeros. ZeroFreeMemory goes over
+  // all that is free, a little at a time; it returns false if it has missed a retired segment.
+  void SetZeroing(bool zeroing) { zeroing_ = zeroing; }
+  bool ZeroFreeMemory();
+
   // Hands out no more of the segment's memory. What is in use there stays valid until it is freed.
   void Retire(uint32_t number);
   bool IsInRetiredSegment(const Allocation& allocation) const;
@@ -124,6 +132,7 @@ class Allocator {
   void Free(std::span<const Extent> extents) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Catalog* catalog_ = nullptr;
+  std::atomic<bool> zeroing_ = false;
 
   mutable absl::Mutex mutex_;  // Taken before the catalog's.
   std::map<int, FreeList> free_by_node_ ABSL_GUARDED_BY(mutex_);

@@ -17,7 +17,7 @@ namespace {
 constexpr std::array<char, 8> kMagic = {'K', 'V', 'D', 'E', 'P', 'O', 'T', 'P'};
 constexpr uint32_t kVersion = 1;
 constexpr size_t kSlotsInChunk = kHugePageBytes / Catalog::kSlotBytes;
-constexpr size_t kBodyBytes = 60;
+constexpr size_t kBodyBytes = 68;
 
 // Never 0, which marks a slot that begins no record.
 uint64_t ChecksumOf(std::string_view body, uint32_t places) {
@@ -62,7 +62,7 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Create(UniqueFd file) {
 }
 
 absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Load(UniqueFd file, std::vector<Id>& ids) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(file.get(), &status) != 0) return SystemError("cannot examine the catalog");
   const size_t chunks = status.st_size / kHugePageBytes;
   if (chunks == 0) return absl::DataLossError("the catalog has been cut short");

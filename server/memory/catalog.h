@@ -19,7 +19,7 @@ class Catalog {
  public:
   using Id = uint32_t;
   static constexpr Id kNone = 0;
-  static constexpr uint64_t kSlotBytes = 88;  // One slot holds an object that is not split.
+  static constexpr uint64_t kSlotBytes = 96;  // One slot holds an object that is not split.
 
   // A range of the host pool, in units of 256 bytes.
   struct Place {

@@ -1,5 +1,7 @@
 #include "server/memory/free_list.h"
 
+#include <algorithm>
+
 namespace kvdepot::memory {
 
 void FreeList::Add(Extent extent) {
@@ -21,7 +23,10 @@ void FreeList::Add(Extent extent) {
 std::optional<Extent> FreeList::Take(size_t bytes, size_t least_bytes) {
   if (by_size_.empty()) return std::nullopt;
   auto fit = by_size_.lower_bound({bytes, nullptr});
-  if (fit == by_size_.end() && (--fit)->first < least_bytes) return std::nullopt;
+  if (fit == by_size_.end()) {
+    --fit;
+    if (fit->first < least_bytes) return std::nullopt;
+  }
 
   const Extent whole(fit->second, fit->first);
   Erase(whole);
@@ -39,6 +44,22 @@ size_t FreeList::TakeAll(Extent range) {
     next = by_address_.erase(next);
   }
   return bytes;
+}
+
+std::optional<Extent> FreeList::TakeFrom(std::byte* address, size_t bytes) {
+  auto next = by_address_.upper_bound(address);
+  if (next != by_address_.begin() && std::prev(next)->first + std::prev(next)->second > address) {
+    --next;
+  }
+  if (next == by_address_.end()) return std::nullopt;
+
+  const Extent whole(next->first, next->second);
+  const size_t skipped = std::max(address, whole.data()) - whole.data();
+  const Extent taken = whole.subspan(skipped, std::min(bytes, whole.size() - skipped));
+  Erase(whole);
+  if (skipped > 0) Insert(whole.first(skipped));
+  if (skipped + taken.size() < whole.size()) Insert(whole.subspan(skipped + taken.size()));
+  return taken;
 }
 
 void FreeList::Insert(Extent extent) {

@@ -21,6 +21,8 @@ class FreeList {
   std::optional<Extent> Take(size_t bytes, size_t least_bytes);
   // Takes all the extents that start in `range`, and returns their bytes.
   size_t TakeAll(Extent range);
+  // Takes at most `bytes` of the first free memory at or after `address`.
+  std::optional<Extent> TakeFrom(std::byte* address, size_t bytes);
 
  private:
   void Insert(Extent extent);

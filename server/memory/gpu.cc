@@ -12,6 +12,7 @@
 #include "common/text.h"
 #include "server/memory/allocator.h"
 #include "server/memory/budget.h"
+#include "server/memory/driver.h"
 
 namespace kvdepot::memory {
 namespace {
@@ -61,6 +62,7 @@ absl::Status TooFull(const Gpu& gpu, uint64_t needed) {
 }  // namespace
 
 absl::StatusOr<std::vector<Gpu>> VisibleGpus() {
+  KVD_RETURN_IF_ERROR(CheckDriver(CUDART_VERSION));
   int count = 0;
   KVD_CUDA(cudaGetDeviceCount(&count));
   int driver_version = 0;

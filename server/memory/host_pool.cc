@@ -149,7 +149,11 @@ absl::StatusOr<bool> HostPool::PinNext() {
 }
 
 absl::Status HostPool::Pin(uint32_t number, Entry& entry) {
+  const absl::Time start = absl::Now();
   KVD_RETURN_IF_ERROR(pinner_.pin(entry.segment.memory()));
+  // Pinning holds a lock of the GPU driver, which is not fair. Without this pause, attaches and
+  // copies would wait until the whole pool is pinned.
+  absl::SleepFor(absl::Now() - start);
   entry.pinned = true;
   pinned_bytes_ += entry.segment.memory().size();
   // Pinning faults in whatever the kernel had swapped out. StampSegments reports a failure.

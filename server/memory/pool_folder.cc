@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <linux/mman.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -30,21 +31,33 @@ std::optional<uint32_t> SegmentNumber(const std::string& name) {
   return is_segment ? std::optional(number) : std::nullopt;
 }
 
+// Huge pages are pinned, mapped and unmapped many times faster, but few machines mount tmpfs with
+// them. From Linux 6.1 on, a range that has one small page can be made a huge one on any tmpfs.
+// Where that fails, the pool works all the same.
+void AskForHugePages(const UniqueFd& file, Extent memory) {
+  for (uint64_t at = 0; at < memory.size(); at += kHugePageBytes) {
+    if (!Reserve(file, at, kPageBytes).ok() ||
+        madvise(memory.data() + at, kHugePageBytes, MADV_COLLAPSE) != 0) {
+      return;
+    }
+  }
+}
+
 absl::Status MapAt(const UniqueFd& file, Extent memory) {
   const uint64_t bytes = RoundUp(memory.size(), kHugePageBytes);
-  struct stat status {};
+  struct stat status{};
   if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 || fstat(file.get(), &status) != 0) {
     return SystemError("cannot set the size of a segment");
   }
-  // Reserving visits every page, which would slow a restart down.
-  if (std::cmp_less(status.st_blocks * S_BLKSIZE, bytes))
-    KVD_RETURN_IF_ERROR(Reserve(file, 0, bytes));
   if (mmap(memory.data(), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0) ==
       MAP_FAILED) {
     return SystemError("cannot map a segment");
   }
   (void)madvise(memory.data(), bytes, MADV_DONTDUMP);
-  return absl::OkStatus();
+  if (status.st_blocks == 0) AskForHugePages(file, memory);
+  // Reserving visits every page, which would slow a restart down.
+  return std::cmp_less(status.st_blocks * S_BLKSIZE, bytes) ? Reserve(file, 0, bytes)
+                                                            : absl::OkStatus();
 }
 
 }  // namespace
@@ -70,7 +83,7 @@ absl::StatusOr<std::unique_ptr<PoolFolder>> PoolFolder::Open(const std::string& 
 }
 
 absl::Status PoolFolder::CheckRoom(uint64_t bytes) const {
-  struct statfs system {};
+  struct statfs system{};
   if (fstatfs(folder_.get(), &system) != 0) return SystemError("cannot examine " + Quote(path_));
   if ((system.f_type != TMPFS_MAGIC && system.f_type != HUGETLBFS_MAGIC) ||
       std::cmp_greater(system.f_bsize, kHugePageBytes)) {
@@ -83,7 +96,7 @@ absl::Status PoolFolder::CheckRoom(uint64_t bytes) const {
   uint64_t room = system.f_bavail * system.f_bsize;
   for (const auto& entry : std::filesystem::directory_iterator(path_)) {
     const std::string name = entry.path().filename();
-    struct stat file {};
+    struct stat file{};
     if ((name == kCatalogName || SegmentNumber(name)) && lstat(entry.path().c_str(), &file) == 0) {
       room += file.st_blocks * S_BLKSIZE;
     }
@@ -97,7 +110,7 @@ absl::Status PoolFolder::CheckRoom(uint64_t bytes) const {
 
 absl::StatusOr<UniqueFd> PoolFolder::OpenFile(const std::string& name) const {
   UniqueFd file(openat(folder_.get(), name.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW));
-  struct stat status {};
+  struct stat status{};
   if (!file.valid() || fstat(file.get(), &status) != 0) {
     return absl::DataLossError(MessageOf(SystemError("cannot open " + name)));
   }
@@ -126,7 +139,11 @@ absl::StatusOr<UniqueFd> PoolFolder::ReplaceCatalog() const { return ReplaceFile
 
 absl::Status PoolFolder::MapSegment(uint32_t number, Extent memory) const {
   KVD_ASSIGN_OR_RETURN(const UniqueFd file, OpenFile(SegmentName(number)));
-  return MapAt(file, memory);
+  KVD_RETURN_IF_ERROR(MapAt(file, memory));
+  // If the segment was longer before, an erasure would not reach the rest of its last huge page.
+  const Extent pages(memory.data(), RoundUp(memory.size(), kHugePageBytes));
+  std::ranges::fill(pages.subspan(memory.size()), std::byte{0});
+  return absl::OkStatus();
 }
 
 absl::Status PoolFolder::ReplaceSegment(uint32_t number, Extent memory) const {
@@ -172,7 +189,7 @@ absl::Status PoolFolder::CheckSegment(uint32_t number, uint64_t bytes,
                                       std::optional<int64_t> stamp) const {
   const std::string name = SegmentName(number);
   KVD_ASSIGN_OR_RETURN(const UniqueFd file, OpenFile(name));
-  struct stat status {};
+  struct stat status{};
   if (fstat(file.get(), &status) != 0 || std::cmp_less(status.st_size, bytes)) {
     return absl::DataLossError(name + " has been cut short");
   }

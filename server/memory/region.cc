@@ -35,8 +35,8 @@ absl::StatusOr<Region> MapMemfd(const MemfdExport& exported) {
         "the memfd cannot be sealed against shrinking; make it with "
         "memfd_create(name, MFD_ALLOW_SEALING)");
   }
-  struct statfs file_system {};
-  struct stat file {};
+  struct statfs file_system{};
+  struct stat file{};
   if (fstatfs(fd, &file_system) != 0 || fstat(fd, &file) != 0) {
     return SystemError("cannot inspect the memfd");
   }

@@ -12,43 +12,14 @@
 #include "server/service/admin_streams.h"
 #include "server/service/logging.h"
 #include "server/service/reports.h"
+#include "server/service/selections.h"
+#include "server/service/traffic_reports.h"
 
 namespace kvdepot::service {
 namespace {
 
 // Each takes a thread, and some must be left for other calls.
 constexpr int kMostWatchers = 16;
-constexpr size_t kMostQuotas = 4096;
-
-absl::StatusOr<depot::Selection> SelectionOf(const v1::Selection& message, depot::Ledger& ledger) {
-  if (message.all() != (message.tenant().empty() && message.namespace_ids().empty())) {
-    return InvalidArgument("set all, or else namespace_ids or tenant");
-  }
-  if (message.all()) return depot::Selection();
-  if (message.namespace_ids().empty()) return depot::Selection{.tenant = message.tenant()};
-
-  std::map<Key, std::string> known;
-  for (const depot::Ledger::Entry& entry : ledger.List())
-    known[entry.account->id] = entry.account->tenant;
-  std::map<Key, std::string> named;
-  for (const std::string& hex : message.namespace_ids()) {
-    const std::optional<Key> id = KeyFromHex(hex);
-    if (!id) return InvalidArgument("{} is no namespace id; give all 32 digits", Quote(hex));
-    const std::string& tenant = known.try_emplace(*id, message.tenant()).first->second;
-    if (tenant.empty() || (!message.tenant().empty() && tenant != message.tenant())) {
-      return absl::NotFoundError(
-          fmt::format("namespace {} is unknown, or another tenant's; name its tenant", hex));
-    }
-    named[*id] = tenant;
-  }
-  return depot::Selection{.namespaces = std::move(named)};
-}
-
-std::string Describe(const v1::Selection& selection) {
-  if (selection.all()) return "everything";
-  if (selection.namespace_ids().empty()) return "tenant " + Quote(selection.tenant());
-  return "namespaces " + Quote(absl::StrJoin(selection.namespace_ids(), " "));
-}
 
 }  // namespace
 
@@ -64,6 +35,22 @@ grpc::Status AdminService::Read(const Context& context, absl::FunctionRef<void()
   const absl::Status allowed = Check(context, Right::kRead);
   if (allowed.ok()) read();
   return rpc::ToGrpc(allowed);
+}
+
+grpc::Status AdminService::TryToRead(const Context& context,
+                                     absl::FunctionRef<absl::Status()> read) const {
+  const absl::Status allowed = Check(context, Right::kRead);
+  return rpc::ToGrpc(allowed.ok() ? read() : allowed);
+}
+
+grpc::Status AdminService::Watch(const Context& context, absl::FunctionRef<void()> stream) {
+  const absl::Cleanup leave = [this] { --watchers_; };
+  if (++watchers_ > kMostWatchers) {
+    return {grpc::RESOURCE_EXHAUSTED,
+            fmt::format("{} readers are watching events or requests, which is the limit",
+                        kMostWatchers)};
+  }
+  return Read(context, stream);
 }
 
 grpc::Status AdminService::Change(const Context& context, const std::string& what,
@@ -89,7 +76,7 @@ grpc::Status AdminService::ListWorkers(Context* context, const v1::ListWorkersRe
 grpc::Status AdminService::ListNamespaces(Context* context,
                                           const v1::ListNamespacesRequest* /*request*/,
                                           v1::ListNamespacesResponse* response) {
-  return Read(*context, [&] { *response = ReportNamespaces(depot_); });
+  return Read(*context, [&] { *response = ReportNamespaces(daemon_); });
 }
 
 grpc::Status AdminService::GetSettings(Context* context, const v1::GetSettingsRequest* /*request*/,
@@ -104,37 +91,82 @@ grpc::Status AdminService::Diagnose(Context* context, const v1::DiagnoseRequest*
 
 grpc::Status AdminService::WatchEvents(Context* context, const v1::WatchEventsRequest* request,
                                        grpc::ServerWriter<v1::WatchEventsResponse>* stream) {
-  const absl::Cleanup leave = [this] { --watchers_; };
-  if (++watchers_ > kMostWatchers) {
-    return {grpc::RESOURCE_EXHAUSTED,
-            fmt::format("{} readers are watching events, which is the limit", kMostWatchers)};
-  }
-  return Read(*context, [&] { StreamEvents(depot_, *request, *context, *stream); });
+  return Watch(*context, [&] { StreamEvents(depot_, *request, *context, *stream); });
 }
 
-grpc::Status AdminService::RunOnLedger(const Context& context, const char* name, LedgerJob job,
-                                       const v1::Selection& selection,
-                                       ProgressStream& stream) const {
-  return Change(context, fmt::format("{} {}", name, Describe(selection)), [&]() -> absl::Status {
-    KVD_ASSIGN_OR_RETURN(const depot::Selection parsed, SelectionOf(selection, depot_.ledger()));
-    ProgressWriter progress(context, stream);
-    return (depot_.ledger().*job)(parsed, std::ref(progress));
+grpc::Status AdminService::WatchRequests(Context* context,
+                                         const v1::WatchRequestsRequest* /*request*/,
+                                         grpc::ServerWriter<v1::WatchRequestsResponse>* stream) {
+  return Watch(*context, [&] { StreamRequests(depot_, *context, *stream); });
+}
+
+grpc::Status AdminService::Explain(Context* context, const v1::ExplainRequest* request,
+                                   v1::ExplainResponse* response) {
+  return TryToRead(*context, [&]() -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(const auto lookups,
+                         depot_.FindLookups(request->request_id(), request->tenant()));
+    *response = ReportLookups(lookups);
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status AdminService::GetSizing(Context* context, const v1::GetSizingRequest* /*request*/,
+                                     v1::GetSizingResponse* response) {
+  return TryToRead(*context, [&]() -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(const replay::Curve curve,
+                         depot_.Size([&] { return !context->IsCancelled(); }));
+    *response = ReportSizing(curve);
+    return absl::OkStatus();
+  });
+}
+
+// It changes nothing, but it would tell a reader whether a salt is in use.
+grpc::Status AdminService::PreviewPurge(Context* context, const v1::PurgeRequest* request,
+                                        ProgressStream* stream) {
+  return Change(*context, "preview a purge of " + Describe(*request), [&]() -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(const depot::PurgeRequest purge, PurgeOf(*request, depot_));
+    ProgressWriter progress(*context, *stream);
+    return depot_.purger().Preview(purge, std::ref(progress));
   });
 }
 
 grpc::Status AdminService::Purge(Context* context, const v1::PurgeRequest* request,
                                  ProgressStream* stream) {
-  return RunOnLedger(*context, "purge", &depot::Ledger::Purge, request->selection(), *stream);
+  const std::string verb = request->erase() ? "purge and erase " : "purge ";
+  return Change(*context, verb + Describe(*request), [&]() -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(const depot::PurgeRequest purge, PurgeOf(*request, depot_));
+    ProgressWriter progress(*context, *stream);
+    return depot_.purger().Purge(purge, std::ref(progress));
+  });
+}
+
+template <typename Request>
+grpc::Status AdminService::ChangePins(const Context& context, const Request& request,
+                                      ProgressStream& stream) const {
+  constexpr bool kPins = std::is_same_v<Request, v1::PinRequest>;
+  const v1::ExplainRequest& named = request.prompt().request();
+  const std::string what = request.has_prompt() ? "the prompt of " + Quote(named.request_id())
+                                                : Describe(request.selection());
+  return Change(context, (kPins ? "pin " : "unpin ") + what, [&]() -> absl::Status {
+    KVD_ASSIGN_OR_RETURN(const depot::Selection selection,
+                         request.has_prompt() ? depot_.PromptOf(named.request_id(), named.tenant(),
+                                                                request.prompt().tokens())
+                                              : SelectionOf(request.selection(), depot_));
+    ProgressWriter progress(context, stream);
+    depot::OperatorPins& pins = depot_.pins();
+    return kPins ? pins.Pin(selection, std::ref(progress))
+                 : pins.Unpin(selection, std::ref(progress));
+  });
 }
 
 grpc::Status AdminService::Pin(Context* context, const v1::PinRequest* request,
                                ProgressStream* stream) {
-  return RunOnLedger(*context, "pin", &depot::Ledger::Pin, request->selection(), *stream);
+  return ChangePins(*context, *request, *stream);
 }
 
 grpc::Status AdminService::Unpin(Context* context, const v1::UnpinRequest* request,
                                  ProgressStream* stream) {
-  return RunOnLedger(*context, "unpin", &depot::Ledger::Unpin, request->selection(), *stream);
+  return ChangePins(*context, *request, *stream);
 }
 
 grpc::Status AdminService::Flush(Context* context, const v1::FlushRequest* /*request*/,
@@ -161,23 +193,36 @@ grpc::Status AdminService::Resume(Context* context, const v1::ResumeRequest* /*r
   });
 }
 
-grpc::Status AdminService::SetQuota(Context* context, const v1::SetQuotaRequest* request,
-                                    v1::SetQuotaResponse* response) {
-  const std::string& name = request->tenant();
+template <typename Request>
+grpc::Status AdminService::ChangeQuota(const Context& context, const Request& request,
+                                       v1::SetQuotaResponse& response) const {
+  using Tier = depot::Quotas::Tier;
+  constexpr bool kOnDisk = std::is_same_v<Request, v1::SetDiskQuotaRequest>;
+  const std::string& name = request.tenant();
   std::optional<uint64_t> quota;
-  if (request->has_quota_bytes()) quota = request->quota_bytes();
-  const std::string what =
-      fmt::format("set the quota of {} to {}", Quote(name), quota ? FormatBytes(*quota) : "none");
-  return Change(*context, what, [&]() -> absl::Status {
+  if (request.has_quota_bytes()) quota = request.quota_bytes();
+  const std::string what = fmt::format("set the {}quota of {} to {}", kOnDisk ? "disk " : "",
+                                       Quote(name), quota ? FormatBytes(*quota) : "none");
+  return Change(context, what, [&]() -> absl::Status {
     KVD_RETURN_IF_ERROR(CheckIsTenant(*daemon_.settings(), name));
-    const auto tenants = depot_.cache().GetReport().tenants;
-    if (tenants.size() >= kMostQuotas && !tenants.contains(name)) {
-      return absl::ResourceExhaustedError("there are too many tenants; lift unused quotas");
+    KVD_RETURN_IF_ERROR(depot_.SetQuota({name, kOnDisk ? Tier::kDisk : Tier::kHostPool}, quota));
+    response.mutable_tenant()->set_name(name);
+    const v1::GetStatusResponse status = ReportStatus(daemon_);
+    for (const v1::TenantStatus& tenant : status.tenants()) {
+      if (tenant.name() == name) *response.mutable_tenant() = tenant;
     }
-    depot_.SetQuota(name, quota);
-    *response->mutable_tenant() = ReportTenant(name, depot_.cache().GetReport().tenants[name]);
     return absl::OkStatus();
   });
+}
+
+grpc::Status AdminService::SetQuota(Context* context, const v1::SetQuotaRequest* request,
+                                    v1::SetQuotaResponse* response) {
+  return ChangeQuota(*context, *request, *response);
+}
+
+grpc::Status AdminService::SetDiskQuota(Context* context, const v1::SetDiskQuotaRequest* request,
+                                        v1::SetQuotaResponse* response) {
+  return ChangeQuota(*context, *request, *response);
 }
 
 grpc::Status AdminService::Resize(Context* context, const v1::ResizeRequest* request,

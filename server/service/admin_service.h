@@ -29,6 +29,14 @@ class AdminService final : public v1::Admin::Service {
   grpc::Status WatchEvents(Context* context, const v1::WatchEventsRequest* request,
                            grpc::ServerWriter<v1::WatchEventsResponse>* stream) override;
 
+  grpc::Status Explain(Context* context, const v1::ExplainRequest* request,
+                       v1::ExplainResponse* response) override;
+  grpc::Status GetSizing(Context* context, const v1::GetSizingRequest* request,
+                         v1::GetSizingResponse* response) override;
+  grpc::Status WatchRequests(Context* context, const v1::WatchRequestsRequest* request,
+                             grpc::ServerWriter<v1::WatchRequestsResponse>* stream) override;
+  grpc::Status PreviewPurge(Context* context, const v1::PurgeRequest* request,
+                            ProgressStream* stream) override;
   grpc::Status Purge(Context* context, const v1::PurgeRequest* request,
                      ProgressStream* stream) override;
   grpc::Status Pin(Context* context, const v1::PinRequest* request,
@@ -43,6 +51,8 @@ class AdminService final : public v1::Admin::Service {
                       v1::ResumeResponse* response) override;
   grpc::Status SetQuota(Context* context, const v1::SetQuotaRequest* request,
                         v1::SetQuotaResponse* response) override;
+  grpc::Status SetDiskQuota(Context* context, const v1::SetDiskQuotaRequest* request,
+                            v1::SetQuotaResponse* response) override;
   grpc::Status Resize(Context* context, const v1::ResizeRequest* request,
                       ProgressStream* stream) override;
   grpc::Status DetachWorker(Context* context, const v1::DetachWorkerRequest* request,
@@ -58,10 +68,16 @@ class AdminService final : public v1::Admin::Service {
   grpc::Status Change(const Context& context, const std::string& what,
                       absl::FunctionRef<absl::Status()> change) const;
 
-  using LedgerJob = absl::Status (depot::Ledger::*)(const depot::Selection&,
-                                                    const depot::Progress&);
-  grpc::Status RunOnLedger(const Context& context, const char* name, LedgerJob job,
-                           const v1::Selection& selection, ProgressStream& stream) const;
+  grpc::Status TryToRead(const Context& context, absl::FunctionRef<absl::Status()> read) const;
+  grpc::Status Watch(const Context& context, absl::FunctionRef<void()> stream);
+
+  // For Pin and Unpin, and for both kinds of quota.
+  template <typename Request>
+  grpc::Status ChangePins(const Context& context, const Request& request,
+                          ProgressStream& stream) const;
+  template <typename Request>
+  grpc::Status ChangeQuota(const Context& context, const Request& request,
+                           v1::SetQuotaResponse& response) const;
 
   Daemon& daemon_;
   depot::Depot& depot_;

@@ -3,6 +3,7 @@
 #include <absl/time/clock.h>
 
 #include "common/hash.h"
+#include "server/cache/sweep.h"
 
 namespace kvdepot::service {
 namespace {
@@ -34,6 +35,22 @@ bool ProgressWriter::operator()(const depot::Milestone& milestone) {
   latest_.set_bytes(milestone.bytes);
   latest_.set_total_objects(milestone.total_objects);
   latest_.set_waiting_for(milestone.waiting_for);
+  latest_.clear_left_out();
+  for (const depot::Milestone::LeftOut& some : milestone.left_out) {
+    v1::LeftOut& message = *latest_.add_left_out();
+    message.set_tier(some.tier);
+    message.set_reason(some.reason);
+    message.set_objects(some.objects);
+    message.set_earlier(some.earlier);
+  }
+  latest_.clear_tiers();
+  for (const depot::Milestone::InTier& found : milestone.tiers) {
+    v1::TierObjects& message = *latest_.add_tiers();
+    message.set_tier(found.tier);
+    message.set_objects(found.objects);
+    message.set_bytes(found.bytes);
+  }
+  latest_.set_erased(milestone.erased);
   if (const cache::Clock::time_point now = cache::Clock::now(); now >= next_write_) {
     next_write_ = now + kPeriod;
     stream_.Write(latest_);
@@ -61,6 +78,31 @@ void StreamEvents(depot::Depot& depot, const v1::WatchEventsRequest& request,
     if (!batch.events.empty() && !stream.Write(ToMessage(batch))) return;
     // Lets events gather, so that a store does not wake this thread for each object.
     if (batch.events.size() < kEventsInAMessage) absl::SleepFor(absl::Milliseconds(2));
+  }
+}
+
+void StreamRequests(depot::Depot& depot, const grpc::ServerContext& context,
+                    grpc::ServerWriter<v1::WatchRequestsResponse>& stream) {
+  const std::shared_ptr<depot::RequestFeed> feed = depot.OpenRequestFeed();
+  const absl::Time start = absl::Now();
+  const Key secret = RandomKey();
+  Hasher hasher;
+  if (!stream.Write({})) return;
+  for (; !context.IsCancelled(); absl::SleepFor(absl::Milliseconds(20))) {
+    const depot::RequestFeed::Batch batch = feed->Take();
+    v1::WatchRequestsResponse response;
+    response.set_lost_requests(batch.lost);
+    for (const auto& [time, profile, keys] : batch.requests) {
+      v1::WatchRequestsResponse::Request& request = *response.add_requests();
+      request.set_time_ms(std::max<int64_t>(absl::ToInt64Milliseconds(time - start), 0));
+      request.set_namespace_id(HexOf(profile->name_space));
+      request.set_chunk_tokens(profile->chunk_tokens);
+      for (const Key& key : keys) {
+        const Key digest = hasher.Add(secret).Add(profile->spaces.front().id).Add(key).Finish();
+        request.add_chunk_ids(std::bit_cast<std::array<uint64_t, 2>>(digest).front() >> 11);
+      }
+    }
+    if (batch.lost + batch.requests.size() > 0 && !stream.Write(response)) return;
   }
 }
 

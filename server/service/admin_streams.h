@@ -1,4 +1,4 @@
-// The two kinds of stream that the operators' service sends.
+// The streams that the operators' service sends.
 
 #pragma once
 
@@ -32,5 +32,9 @@ class ProgressWriter {
 void StreamEvents(depot::Depot& depot, const v1::WatchEventsRequest& request,
                   const grpc::ServerContext& context,
                   grpc::ServerWriter<v1::WatchEventsResponse>& stream);
+
+// The same for lookups.
+void StreamRequests(depot::Depot& depot, const grpc::ServerContext& context,
+                    grpc::ServerWriter<v1::WatchRequestsResponse>& stream);
 
 }  // namespace kvdepot::service

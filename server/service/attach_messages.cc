@@ -96,6 +96,7 @@ absl::StatusOr<Layer> LayerOf(const v1::Layer& message, std::span<const memory::
               .tokens_per_slot = std::max(message.tokens_per_slot(), 1U)};
   if (message.has_window_tokens()) layer.window_tokens = message.window_tokens();
   if (message.has_replica_of()) layer.replica_of = message.replica_of();
+  if (message.has_heads()) layer.heads = {message.heads().first(), message.heads().total()};
   for (const v1::Tensor& given : message.tensors()) {
     absl::StatusOr<Tensor> tensor = TensorOf(given, layer.dtype, regions);
     if (!tensor.ok())
@@ -135,13 +136,24 @@ absl::StatusOr<depot::Identity> IdentityOf(const v1::AttachRequest& message) {
   KVD_RETURN_IF_ERROR(CheckName("namespace.revision", name_space.revision()));
   KVD_RETURN_IF_ERROR(CheckName("tenant", message.tenant()));
   KVD_RETURN_IF_ERROR(CheckName("instance", message.instance()));
+  KVD_RETURN_IF_ERROR(CheckName("display_name", message.display_name()));
+  KVD_RETURN_IF_ERROR(CheckCount("key_options", message.key_options_size(), limits::kKeyOptions));
   KVD_RETURN_IF_ERROR(
       CheckCount("namespace.attributes", name_space.attributes_size(), limits::kAttributes));
   depot::Identity identity{.name_space = {.model = name_space.model(),
                                           .revision = name_space.revision(),
                                           .ranks = std::max(name_space.ranks(), 1U)},
                            .tenant = message.tenant(),
-                           .instance = message.instance()};
+                           .instance = message.instance(),
+                           .display_name = message.display_name(),
+                           .instance_ranks = message.instance_ranks()};
+  for (const auto& [name, value] : message.key_options()) {
+    if (name.size() + value.size() > limits::kKeyOptionBytes) {
+      return InvalidArgument("key_options has {} bytes for {}; the limit is {}, so give a digest",
+                             name.size() + value.size(), Quote(name), limits::kKeyOptionBytes);
+    }
+    identity.key_options.emplace(name, value);
+  }
   for (const auto& [name, value] : name_space.attributes()) {
     KVD_RETURN_IF_ERROR(CheckName("a key of namespace.attributes", name));
     KVD_RETURN_IF_ERROR(CheckName("a value of namespace.attributes", value));

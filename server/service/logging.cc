@@ -1,12 +1,12 @@
 #include "server/service/logging.h"
 
-#include <grpc/support/log.h>
 #include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
 #include <nlohmann/json.hpp>
 
+#include "proto/grpc_log.h"
 #include "server/config/keys.h"
 
 namespace kvdepot::service {
@@ -31,6 +31,8 @@ class JsonMessage final : public spdlog::custom_flag_formatter {
   }
 };
 
+void LogLineOfGrpc(const std::string& line) { spdlog::debug("gRPC: {}", Quote(line)); }
+
 }  // namespace
 
 void StartLogging(config::LogLevel level, config::LogFormat format) {
@@ -45,8 +47,7 @@ void StartLogging(config::LogLevel level, config::LogFormat format) {
   }
   Apply(level);
   // Anyone who can reach a port can make gRPC report errors, so those are only for debugging.
-  gpr_set_log_function(
-      [](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", Quote(entry->message)); });
+  rpc::RedirectGrpcLog<LogLineOfGrpc>();
 }
 
 std::string GetLogLevel() {

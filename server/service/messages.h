@@ -12,6 +12,9 @@ using CancelFlag = std::shared_ptr<const std::atomic<bool>>;
 absl::StatusOr<Key> ParseKey(const std::string& bytes, const char* field);
 absl::StatusOr<std::vector<Key>> ParseKeys(const std::string& bytes, const char* field);
 
+absl::StatusOr<depot::LookupRequest> Parse(const v1::LookupRequest& message, CancelFlag cancelled);
+absl::StatusOr<depot::HintRequest> Parse(const v1::HintRequest& message);
+absl::StatusOr<depot::LocateRequest> Parse(const v1::LocateRequest& message);
 absl::StatusOr<depot::LoadRequest> Parse(const v1::LoadRequest& message, CancelFlag cancelled);
 absl::StatusOr<depot::StoreRequest> Parse(const v1::StoreRequest& message, CancelFlag cancelled);
 

@@ -25,6 +25,11 @@ class Page {
     families_.back().metric.push_back({std::move(labels), {number}, {number}});
     return *this;
   }
+  Page& SampleSeconds(uint64_t milliseconds, Labels labels = {}) {
+    Sample(0, std::move(labels)).families_.back().metric.back().counter.value =
+        static_cast<double>(milliseconds) / 1000;
+    return *this;
+  }
   Page& Sample(const depot::Latency& latency, Labels labels) {
     families_.back().metric.emplace_back(latency.Collect()).label = std::move(labels);
     return *this;
@@ -61,6 +66,45 @@ void AddTraffic(const v1::Counters& total, const depot::Counters& live, Page& pa
   page.Counter("declined_objects_total",
                "New objects that were worth less than all that a full pool held.")
       .Sample(total.declined_objects());
+  page.Counter("dropped_retentions_total", "Retain hints that a limit has ended early.")
+      .Sample(total.dropped_retentions());
+  page.Counter("abandoned_fetches_total", "Fetches from the lower tiers that were given up.");
+  for (const v1::AbandonedFetches& some : total.abandoned_fetches())
+    page.Sample(some.fetches(), {{"reason", some.reason()}});
+  page.Counter("abandoned_tokens_total", "Tokens that the lower tiers had for those fetches.");
+  for (const v1::AbandonedFetches& some : total.abandoned_fetches())
+    page.Sample(some.tokens(), {{"reason", some.reason()}});
+}
+
+void AddModels(const v1::GetStatusResponse& status, Page& page) {
+  const v1::Counters& total = status.counters();
+  page.Counter("missed_tokens_total", "Tokens that lookups did not find, by the reason.");
+  for (const v1::MissedTokens& missed : total.misses())
+    page.Sample(missed.tokens(), {{"reason", missed.reason()}});
+  page.Counter("saved_prefill_seconds_total",
+               "How long the engines would have taken to compute the hits that they loaded.")
+      .SampleSeconds(total.saved_prefill_ms());
+
+  const auto labels_of = [](const v1::ModelTotals& model, Labels more = {}) {
+    more.insert(more.begin(), {{"model", model.model()}, {"tenant", model.tenant()}});
+    return more;
+  };
+  page.Counter("model_lookup_tokens_total", "Tokens that lookups asked for, by model and tenant.");
+  for (const v1::ModelTotals& model : status.models())
+    page.Sample(model.lookup_tokens(), labels_of(model));
+  page.Counter("model_hit_tokens_total", "Tokens that they found, also by tier.");
+  for (const v1::ModelTotals& model : status.models()) {
+    for (const v1::HitTokens& hit : model.hits())
+      page.Sample(hit.tokens(), labels_of(model, {{"tier", hit.tier()}}));
+  }
+  page.Counter("model_missed_tokens_total", "Tokens that they did not find, also by the reason.");
+  for (const v1::ModelTotals& model : status.models()) {
+    for (const v1::MissedTokens& missed : model.misses())
+      page.Sample(missed.tokens(), labels_of(model, {{"reason", missed.reason()}}));
+  }
+  page.Counter("model_saved_prefill_seconds_total", "The prefill time saved, by model and tenant.");
+  for (const v1::ModelTotals& model : status.models())
+    page.SampleSeconds(model.saved_prefill_ms(), labels_of(model));
 }
 
 void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
@@ -80,6 +124,8 @@ void AddHoldings(const v1::GetStatusResponse& status, Page& page) {
   sample_gpus(&v1::GpuStatus::cache_read_bytes);
   page.Gauge("objects", "Objects in the host pool.").Sample(now.objects());
   page.Gauge("leases", "Unexpired leases.").Sample(now.leases());
+  page.Gauge("retentions", "Retain hints that are in force.").Sample(now.retentions());
+  page.Gauge("retained_bytes", "The cached objects that they cover.").Sample(now.retained_bytes());
   page.Gauge("pending_transfers", "Loads and stores that have not ended.")
       .Sample(now.pending_transfers());
   page.Gauge("workers", "Attached ranks and schedulers.").Sample(now.workers());
@@ -110,8 +156,22 @@ void AddTiers(const v1::GetStatusResponse& status, Page& page) {
   page.Counter("tier_bytes_total", "Bytes read from and written to a lower tier.");
   add_each(&Tier::read_bytes, {{"operation", "read"}});
   add_each(&Tier::written_bytes, {{"operation", "write"}});
+  page.Gauge("tier_read_bytes_per_second", "How fast a lower tier was last measured to be read.");
+  add_each(&Tier::read_bytes_per_second);
   page.Counter("tier_dropped_objects_total", "Objects that were not written to a lower tier.");
   add_each(&Tier::dropped_objects);
+  page.Counter("tier_offered_objects_total", "Objects that were offered to a lower tier.");
+  add_each(&Tier::offered_objects);
+  page.Gauge("tier_queued_objects", "Offered objects that wait for their write.");
+  add_each(&Tier::queued_objects);
+  page.Counter("tier_write_outcomes_total",
+               "Offered objects that were written, were present, or were dropped for a reason.");
+  add_each(&Tier::written_objects, {{"outcome", "written"}});
+  add_each(&Tier::present_objects, {{"outcome", "present"}});
+  for (const Tier& tier : status.tiers()) {
+    for (const v1::DroppedObjects& dropped : tier.dropped())
+      page.Sample(dropped.objects(), {{"outcome", dropped.reason()}, {"tier", tier.name()}});
+  }
   page.Counter("tier_failures_total", "Damaged records, and faults of a disk or server.");
   add_each(&Tier::failures);
   page.Gauge("tier_up", "1 if a lower tier answered when it was last tried.");
@@ -130,6 +190,16 @@ void AddTenants(const v1::GetStatusResponse& status, const config::Settings& set
   for (const v1::TenantStatus& tenant : status.tenants()) {
     if (tenant.has_quota_bytes()) page.Sample(tenant.quota_bytes(), {{"tenant", tenant.name()}});
   }
+  page.Gauge("tenant_disk_used_bytes", "The bytes of a tenant's objects on the disk tier.");
+  for (const v1::TenantStatus& tenant : status.tenants()) {
+    if (!tenant.has_disk_quota_bytes() && !settings.tenants.contains(tenant.name())) continue;
+    page.Sample(tenant.disk_used_bytes(), {{"tenant", tenant.name()}});
+  }
+  page.Gauge("tenant_disk_quota_bytes", "A tenant's quota on the disk tier.");
+  for (const v1::TenantStatus& tenant : status.tenants()) {
+    if (tenant.has_disk_quota_bytes())
+      page.Sample(tenant.disk_quota_bytes(), {{"tenant", tenant.name()}});
+  }
 }
 
 }  // namespace
@@ -143,6 +213,7 @@ std::string RenderMetrics(const Daemon& daemon) {
       .Sample(daemon.IsReady() ? 1 : 0);
   page.Gauge("warnings", "Warnings that `kvdepot status` shows.").Sample(status.warnings_size());
   AddTraffic(status.counters(), daemon.depot.counters(), page);
+  AddModels(status, page);
   AddHoldings(status, page);
   AddTiers(status, page);
   AddTenants(status, *daemon.settings(), page);

@@ -21,11 +21,6 @@ std::optional<std::pair<std::vector<uid_t>, std::string>> RuleOf(const config::S
   return std::pair(tenant.users, tenant.token);
 }
 
-std::optional<uint64_t> QuotaOf(const config::Settings& settings, const std::string& name) {
-  const auto found = settings.tenants.find(name);
-  return found == settings.tenants.end() ? std::nullopt : found->second.quota_bytes;
-}
-
 }  // namespace
 
 absl::StatusOr<v1::ReloadResponse> Reloader::Reload(Door door) {
@@ -67,7 +62,7 @@ absl::StatusOr<v1::ReloadResponse> Reloader::ReadAndApply(Door door) {
   }
 
   daemon_.SetSettings(after);
-  daemon_.depot.SetTimeouts(after.depot);
+  daemon_.depot.Configure(after.depot, after.TenantLimits());
   ApplyToTenants(*before, after);
   if (after.log_level != before->log_level) {
     KVD_RETURN_IF_ERROR(SetLogLevel(config::LogLevelNames()[static_cast<size_t>(after.log_level)]));
@@ -82,14 +77,6 @@ void Reloader::ApplyToTenants(const config::Settings& before, const config::Sett
     const std::string& tenant = attachment->identity.tenant;
     if (RuleOf(before, tenant) != RuleOf(after, tenant)) {
       daemon_.depot.Detach(attachment->token).IgnoreError();
-    }
-  }
-  // A quota that an operator has set by command stays, unless the file's has changed.
-  for (const config::Settings* settings : {&before, &after}) {
-    for (const auto& [name, tenant] : settings->tenants) {
-      if (QuotaOf(before, name) != QuotaOf(after, name)) {
-        daemon_.depot.SetQuota(name, QuotaOf(after, name));
-      }
     }
   }
 }

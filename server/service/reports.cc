@@ -1,10 +1,13 @@
 #include "server/service/reports.h"
 
+#include <set>
+
 #include "common/status.h"
 #include "proto/namespace_message.h"
 #include "server/config/keys.h"
 #include "server/doctor/checks.h"
 #include "server/service/logging.h"
+#include "server/service/traffic_reports.h"
 
 namespace kvdepot::service {
 namespace {
@@ -13,15 +16,38 @@ uint64_t SecondsSince(cache::Clock::time_point start) {
   return (cache::Clock::now() - start) / std::chrono::seconds(1);
 }
 
-std::string WarningOf(const depot::Account& account) {
-  const char* const advice =
-      account.lookup_tokens == 0
-          ? "nothing has looked it up, so check that the engine's scheduler is attached"
-          : "if its prompts do repeat, check that keys are equal in every process and run, that "
-            "all "
-            "ranks are attached, and that the pool holds a prompt until it comes again";
-  return fmt::format("namespace {:.8} ({}) has stored {} and never been hit; {}", HexOf(account.id),
-                     Quote(account.name_space.model), FormatBytes(account.stored_bytes), advice);
+void FillTenants(depot::Depot& depot, const cache::Cache::Report& cache,
+                 v1::GetStatusResponse& status) {
+  std::map<std::string, v1::TenantStatus> tenants;
+  for (const auto& [name, usage] : cache.tenants) tenants[name].set_used_bytes(usage.bytes);
+  for (const auto& [name, bytes] : depot.quotas()) {
+    v1::TenantStatus& tenant = tenants[name.first];
+    name.second == depot::Quotas::Tier::kDisk ? tenant.set_disk_quota_bytes(bytes)
+                                              : tenant.set_quota_bytes(bytes);
+  }
+  for (const auto& [id, held] : depot.ledger().ListTiers()) {
+    if (held.disk_bytes == 0 || held.names.tenant.empty()) continue;
+    v1::TenantStatus& tenant = tenants[held.names.tenant];
+    tenant.set_disk_used_bytes(tenant.disk_used_bytes() + held.disk_bytes);
+  }
+  for (auto& [name, tenant] : tenants) {
+    tenant.set_name(name);
+    *status.add_tenants() = std::move(tenant);
+  }
+}
+
+void FillKnownNames(const Daemon& daemon, v1::ListNamespacesResponse& list) {
+  std::set<std::string> tenants;
+  std::set<std::string> models;
+  for (const auto& [name, tenant] : daemon.settings()->tenants) tenants.insert(name);
+  for (const auto& [name, bytes] : daemon.depot.quotas()) tenants.insert(name.first);
+  for (const auto& [id, names] : daemon.depot.directory().entries()) {
+    tenants.insert(names.tenant);
+    models.insert({names.model, names.display_name});
+  }
+  models.erase("");
+  for (const std::string& name : tenants) list.add_known_tenants(name);
+  for (const std::string& name : models) list.add_known_models(name);
 }
 
 void FillPools(const depot::Depot::Report& report, v1::GetStatusResponse& status) {
@@ -54,7 +80,18 @@ void FillTier(const depot::LowerTier::Report& report, v1::GetStatusResponse& sta
   tier.set_hit_tokens(report.hit_tokens);
   tier.set_read_bytes(report.read_bytes);
   tier.set_written_bytes(report.written_bytes);
-  tier.set_dropped_objects(report.dropped_writes);
+  tier.set_read_bytes_per_second(static_cast<uint64_t>(report.read_bytes_per_second));
+  const depot::WriteCounts& writes = report.writes;
+  tier.set_offered_objects(writes.offered);
+  tier.set_written_objects(writes[depot::Fate::kWritten]);
+  tier.set_present_objects(writes[depot::Fate::kPresent]);
+  tier.set_queued_objects(writes.queued);
+  for (const auto& [fate, reason] : depot::kDropReasons) {
+    v1::DroppedObjects& dropped = *tier.add_dropped();
+    dropped.set_reason(reason);
+    dropped.set_objects(writes[fate]);
+    tier.set_dropped_objects(tier.dropped_objects() + writes[fate]);
+  }
   tier.set_failures(report.failures);
   tier.set_last_error(Printable(MessageOf(report.last_error)));
 }
@@ -69,6 +106,8 @@ void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
   holdings.set_in_use_objects(report.cache.pinned_objects);
   holdings.set_leases(report.leases);
   holdings.set_pending_transfers(live.pending.total());
+  holdings.set_retentions(report.cache.retentions);
+  holdings.set_retained_bytes(report.cache.retained_bytes);
 
   v1::Counters& counters = *status.mutable_counters();
   counters.set_lookup_tokens(report.lookup_tokens);
@@ -79,6 +118,13 @@ void FillCounts(const depot::Depot::Report& report, const depot::Counters& live,
   counters.set_shed_objects(live.shed_objects);
   counters.set_evicted_objects(report.cache.evicted_objects);
   counters.set_declined_objects(report.cache.declined_objects);
+  counters.set_dropped_retentions(report.cache.dropped_retentions);
+  for (size_t i = 0; !report.tiers.empty() && i < report.abandoned.size(); ++i) {
+    v1::AbandonedFetches& abandoned = *counters.add_abandoned_fetches();
+    abandoned.set_reason(depot::kAbandonedNames.at(i));
+    abandoned.set_fetches(report.abandoned.at(i).fetches);
+    abandoned.set_tokens(report.abandoned.at(i).tokens);
+  }
 }
 
 }  // namespace
@@ -99,22 +145,14 @@ v1::GetStatusResponse ReportStatus(const Daemon& daemon) {
   FillPools(report, status);
   for (const depot::LowerTier::Report& tier : report.tiers) FillTier(tier, status);
   FillCounts(report, daemon.depot.counters(), status);
-  for (const auto& [name, usage] : report.cache.tenants) {
-    *status.add_tenants() = ReportTenant(name, usage);
-  }
+  FillTotals(report, status);
+  FillTenants(daemon.depot, report.cache, status);
   for (const std::string& warning : report.warnings) status.add_warnings(warning);
   for (const depot::Ledger::Entry& entry : daemon.depot.ledger().List()) {
-    if (entry.never_hit) status.add_warnings(WarningOf(*entry.account));
+    if (const auto warning = NeverHitWarning(*entry.account, daemon.depot.pool_bytes()))
+      status.add_warnings(*warning);
   }
   return status;
-}
-
-v1::TenantStatus ReportTenant(const std::string& name, const cache::Cache::TenantUsage& usage) {
-  v1::TenantStatus tenant;
-  tenant.set_name(name);
-  tenant.set_used_bytes(usage.bytes);
-  if (usage.quota_bytes) tenant.set_quota_bytes(*usage.quota_bytes);
-  return tenant;
 }
 
 v1::ListWorkersResponse ReportWorkers(depot::Depot& depot) {
@@ -125,7 +163,7 @@ v1::ListWorkersResponse ReportWorkers(depot::Depot& depot) {
     worker.set_id(attachment->holder.attachment);
     worker.set_tenant(identity.tenant);
     worker.set_namespace_id(HexOf(attachment->account->id));
-    worker.set_model(identity.name_space.model);
+    worker.set_model(attachment->account->name());
     worker.set_instance(identity.instance);
     if (const auto rank = attachment->holder.rank) worker.set_rank(*rank);
     if (const auto* device = attachment->memory.device) worker.set_gpu_uuid(device->info().uuid);
@@ -141,14 +179,25 @@ v1::ListWorkersResponse ReportWorkers(depot::Depot& depot) {
   return list;
 }
 
-v1::ListNamespacesResponse ReportNamespaces(depot::Depot& depot) {
+v1::ListNamespacesResponse ReportNamespaces(const Daemon& daemon) {
+  depot::Depot& depot = daemon.depot;
   std::map<Key, uint64_t> workers;
   for (const auto& attachment : depot.Attachments()) ++workers[attachment->account->id];
 
   v1::ListNamespacesResponse list;
-  for (const auto& [account, usage, never_hit] : depot.ledger().List()) {
-    v1::NamespaceStatus& status = *list.add_namespaces();
-    status.set_id(HexOf(account->id));
+  std::map<Key, v1::NamespaceStatus> by_id;
+  for (const auto& [id, held] : depot.ledger().ListTiers()) {
+    v1::NamespaceStatus& status = by_id[id];
+    status.set_tenant(held.names.tenant);
+    status.mutable_namespace_()->set_model(held.names.model);
+    status.mutable_namespace_()->set_revision(held.names.revision);
+    status.set_name(held.names.display_name.empty() ? held.names.model : held.names.display_name);
+    status.set_disk_bytes(held.disk_bytes);
+    status.set_in_cluster(held.in_cluster);
+  }
+  for (const auto& [account, usage] : depot.ledger().List()) {
+    v1::NamespaceStatus& status = by_id[account->id];
+    status.set_name(account->name());
     status.set_tenant(account->tenant);
     *status.mutable_namespace_() = rpc::ToMessage(account->name_space);
     status.set_workers(workers[account->id]);
@@ -161,6 +210,11 @@ v1::ListNamespacesResponse ReportNamespaces(depot::Depot& depot) {
     status.set_stored_bytes(account->stored_bytes);
     status.set_idle_seconds(SecondsSince(account->last_use));
   }
+  for (auto& [id, status] : by_id) {
+    status.set_id(HexOf(id));
+    *list.add_namespaces() = std::move(status);
+  }
+  FillKnownNames(daemon, list);
   std::ranges::stable_sort(*list.mutable_namespaces(), std::greater(),
                            &v1::NamespaceStatus::used_bytes);
   return list;

@@ -8,9 +8,8 @@
 namespace kvdepot::service {
 
 v1::GetStatusResponse ReportStatus(const Daemon& daemon);
-v1::TenantStatus ReportTenant(const std::string& name, const cache::Cache::TenantUsage& usage);
 v1::ListWorkersResponse ReportWorkers(depot::Depot& depot);
-v1::ListNamespacesResponse ReportNamespaces(depot::Depot& depot);
+v1::ListNamespacesResponse ReportNamespaces(const Daemon& daemon);
 
 // These two need no running daemon.
 v1::GetSettingsResponse ReportSettings(const config::Settings& settings);

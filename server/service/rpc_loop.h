@@ -38,7 +38,9 @@ class RpcLoop {
   // Requires that the server has shut down. Waits for the calls that are left.
   ~RpcLoop() {
     const auto none = +[](const int* calls) { return *calls == 0; };
-    { const absl::MutexLock lock(&mutex_, absl::Condition(none, &std::as_const(calls_))); }
+    {
+      const absl::MutexLock lock(&mutex_, absl::Condition(none, &std::as_const(calls_)));
+    }
     queue_->Shutdown();
     thread_.join();
   }

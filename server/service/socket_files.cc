@@ -47,13 +47,13 @@ absl::Status OpenToGroup(const std::string& path, std::optional<gid_t> group, co
 
 // Zeros if there is none. A socket's inode is not reused while it is open.
 std::pair<dev_t, ino_t> FileAt(const std::string& path) {
-  struct stat file {};
+  struct stat file{};
   return lstat(path.c_str(), &file) == 0 ? std::pair(file.st_dev, file.st_ino)
                                          : std::pair<dev_t, ino_t>();
 }
 
 absl::Status RemoveSocket(const std::string& path) {
-  struct stat file {};
+  struct stat file{};
   if (lstat(path.c_str(), &file) != 0) return absl::OkStatus();
   if (!S_ISSOCK(file.st_mode)) {
     return absl::AlreadyExistsError(

@@ -28,10 +28,10 @@ class Backoff {
   }
 
   // Returns false if another caller has just met the same fault.
-  bool Fail() {
+  bool Fail(absl::Duration longest = kLongest) {
     const absl::MutexLock lock(&mutex_);
     if (absl::Now() < until_) return false;
-    pause_ = std::clamp(2 * pause_, kShortest, kLongest);
+    pause_ = std::clamp(2 * pause_, kShortest, longest);
     // Up to a quarter more, so that a fleet does not come back all at once.
     until_ = absl::Now() + pause_ + pause_ * RandomKey().front() / 1024;
     return true;

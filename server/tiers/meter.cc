@@ -17,11 +17,6 @@ void Meter::CountWritten(uint64_t bytes) {
   report_.written_bytes += bytes;
 }
 
-void Meter::CountDropped(uint64_t records) {
-  const absl::MutexLock lock(&mutex_);
-  report_.dropped_writes += records;
-}
-
 void Meter::CountLateCall() {
   const absl::MutexLock lock(&mutex_);
   ++report_.late_calls;

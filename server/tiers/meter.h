@@ -9,11 +9,12 @@ namespace kvdepot::tiers {
 // Counts what a tier does, and logs its failures, though not in floods. Thread-safe.
 class Meter {
  public:
-  explicit Meter(std::string name) : report_{.name = std::move(name)} {}
+  explicit Meter(std::string name, bool logs = true)
+      : report_{.name = std::move(name)},
+        quiet_until_(logs ? absl::InfinitePast() : absl::InfiniteFuture()) {}
 
   void CountRead(uint64_t bytes);
   void CountWritten(uint64_t bytes);
-  void CountDropped(uint64_t records);
   void CountLateCall();
   void CountFailure(const absl::Status& error);
 
@@ -23,7 +24,7 @@ class Meter {
  private:
   mutable absl::Mutex mutex_;
   Tier::Report report_ ABSL_GUARDED_BY(mutex_);
-  absl::Time quiet_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  absl::Time quiet_until_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvdepot::tiers

@@ -8,23 +8,42 @@
 #include <cstring>
 
 #include "common/hash.h"
+#include "server/tiers/cipher.h"
 
 namespace kvdepot::tiers {
+namespace {
+
+struct TokenFields {
+  uint32_t RightCheck() const {
+    return static_cast<uint32_t>(ChecksumOf(StoredForm(*this).first(offsetof(TokenFields, check))));
+  }
+
+  uint64_t number = 0;  // The serial in the low 56 bits; the others are random.
+  uint32_t random = 0;
+  uint32_t check = 0;
+};
+constexpr uint64_t kSerialMask = (uint64_t{1} << 56) - 1;
+
+}  // namespace
 
 RecordHeader RecordHeader::Of(const Record& record) {
   const bool coded = record.decoded_bytes > 0;
-  return {.codec = coded ? uint16_t{1} : uint16_t{0},
+  const Cipher* const cipher = record.cipher;
+  return {.version = cipher != nullptr ? uint16_t{2} : uint16_t{1},
+          .codec = coded ? uint16_t{1} : uint16_t{0},
           .generation = record.generation,
           .scope = record.scope,
           .space = record.space,
-          .key = record.key,
+          .key = cipher != nullptr ? cipher->Disguise(record.key) : record.key,
           .object_bytes = coded ? record.decoded_bytes : record.bytes,
           .stored_bytes = record.bytes};
 }
 
 bool RecordHeader::IsKnown() const {
-  return *this ==
-         Of({scope, generation, space, key, stored_bytes, nullptr, codec == 0 ? 0 : object_bytes});
+  RecordHeader known =
+      Of({scope, generation, space, key, stored_bytes, nullptr, codec == 0 ? 0 : object_bytes});
+  if (is_encrypted()) known.version = version;
+  return *this == known;
 }
 
 Key RecordHeader::Id() const {
@@ -74,10 +93,31 @@ Key TokenId(Breadth breadth, const Scope& scope) {
   return hasher.Finish();
 }
 
+Key NumberedToken(uint64_t serial) {
+  auto fields = std::bit_cast<TokenFields>(RandomKey());
+  fields.number = (fields.number & ~kSerialMask) | (serial & kSerialMask);
+  fields.check = fields.RightCheck();
+  return std::bit_cast<Key>(fields);
+}
+
+std::optional<uint64_t> SerialOf(const Key& token) {
+  const auto fields = std::bit_cast<TokenFields>(token);
+  if (fields.check != fields.RightCheck()) return std::nullopt;
+  return fields.number & kSerialMask;
+}
+
 Generation GenerationFrom(const Scope& scope, absl::FunctionRef<Key(const Key& id)> token_of) {
   Hasher hasher;
   for (const Breadth breadth : kBreadths) hasher.Add(token_of(TokenId(breadth, scope)));
   return std::bit_cast<std::array<Generation, 2>>(hasher.Finish()).front();
+}
+
+Lineage LineageFrom(const Scope& scope, absl::FunctionRef<Key(const Key& id)> token_of) {
+  Lineage lineage{GenerationFrom(scope, token_of)};
+  for (size_t i = 0; i < kBreadths.size(); ++i) {
+    lineage.tokens[i] = token_of(TokenId(kBreadths[i], scope));
+  }
+  return lineage;
 }
 
 }  // namespace kvdepot::tiers

@@ -1,4 +1,4 @@
-// What the formats of both tiers share. docs/formats.md promises all of it to users.
+// What the formats of all tiers share. docs/formats.md promises all of it to users.
 
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <array>
 #include <bit>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "server/tiers/tier.h"
@@ -32,11 +33,13 @@ struct RecordHeader {
   // What a tier files the record under. It covers all that a reader knows beforehand.
   Key Id() const;
 
+  bool is_encrypted() const { return version == 2; }
+
   bool operator==(const RecordHeader&) const = default;
 
   std::array<char, 4> magic = {'K', 'V', 'D', 'R'};
-  uint16_t version = 1;
-  uint16_t codec = 0;  // 0 for the object's bytes as they are, and 1 for frames of bfloat16.
+  uint16_t version = 1;  // 2 if its bytes are encrypted, and its key is disguised.
+  uint16_t codec = 0;    // 0 for the object's bytes as they are, and 1 for frames of bfloat16.
   Generation generation = 0;
   Scope scope;
   Key space{};
@@ -71,6 +74,12 @@ void CopyToRecord(const Record& record, uint64_t offset, std::span<const std::by
 inline constexpr std::array kBreadths = {Breadth::kEverything, Breadth::kTenant,
                                          Breadth::kNamespace};
 Key TokenId(Breadth breadth, const Scope& scope);
+// A new token that carries a number. A disk numbers its purges, and a cluster gives 0 to a token
+// that only replaces a missing one.
+Key NumberedToken(uint64_t serial);
+// Unset for a token that is all random.
+std::optional<uint64_t> SerialOf(const Key& token);
 Generation GenerationFrom(const Scope& scope, absl::FunctionRef<Key(const Key& id)> token_of);
+Lineage LineageFrom(const Scope& scope, absl::FunctionRef<Key(const Key& id)> token_of);
 
 }  // namespace kvdepot::tiers

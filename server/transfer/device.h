@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "common/status.h"
+#include "server/memory/driver.h"
 #include "server/memory/host_pool.h"
 #include "server/memory/region.h"
 #include "server/transfer/executor.h"
@@ -69,5 +71,12 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const O
 
 // The GPUs that could be opened. Creates no context. Fails, with the reason, if there are none.
 absl::StatusOr<std::vector<DeviceInfo>> ListGpus();
+
+// Fails if ListGpus does, although the machine is meant to have GPUs.
+inline absl::Status CheckGpusAreUsable() {
+  if (!memory::AreGpusExpected()) return absl::OkStatus();
+  return Within("this machine's GPUs cannot be used, so workers on them get no cache",
+                ListGpus().status());
+}
 
 }  // namespace kvdepot::transfer

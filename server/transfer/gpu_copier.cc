@@ -16,6 +16,7 @@ constexpr uint64_t kDirectSpanBytesWhenBusy = 32 * kKiB;
 // in one two-dimensional copy, it is also faster than launching one.
 constexpr uint64_t kFewSpans = 64;
 
+// A short load waits for all that is in flight, which is up to 3 ms of copying.
 constexpr size_t kFlights = 4;
 constexpr uint64_t kLargestPiece = 32 * kMiB;
 
@@ -34,13 +35,11 @@ class GpuCopier final : public Copier {
     return absl::OkStatus();
   }
 
-  // A short load waits for all that is in flight, so that is kept to a millisecond of copying. But
-  // staging beside a busy worker needs enough to last until our next time slice on the GPU.
-  size_t depth() const override { return IsShallow() ? kFlights - 1 : kFlights; }
+  size_t depth() const override { return kFlights; }
   uint64_t piece_bytes() const override {
-    const uint64_t most = IsShallow() ? kLargestPiece / 2 : kLargestPiece;
     const uint64_t share = options_.staging.size() / kFlights;
-    return share == 0 ? most : std::min(most, share - share / 64);  // The rest is for the slots.
+    // The rest of the share is for the slots.
+    return share == 0 ? kLargestPiece : std::min(kLargestPiece, share - share / 64);
   }
   bool must_be_polled() const override { return true; }
 
@@ -61,24 +60,18 @@ class GpuCopier final : public Copier {
   }
 
  private:
-  bool IsShallow() const {
-    return options_.direction == Direction::kScatter && !waits_for_time_slices_;
-  }
-
   absl::Status Enqueue(Piece& piece, GpuFlight& flight) {
     flight.Begin();
     KVD_CUDA(cudaSetDevice(options_.ordinal));
     // A worker that waits for a piece is about to compute, and has no copy of its own to make.
     const bool busy = piece.awaited || options_.probe->IsBusy();
     link_.SetPaced(busy && !piece.awaited);
-    waits_for_time_slices_ = false;
     for (Part& part : piece.parts) {
       if (part.route == Route::kWriteBack) {
         KVD_RETURN_IF_ERROR(flight.WriteBack(part));
       } else if (IsDirect(part, flight, busy)) {
         KVD_RETURN_IF_ERROR(flight.CopyDirectly(part));
       } else {
-        waits_for_time_slices_ = busy;
         KVD_RETURN_IF_ERROR(flight.Stage(part));
       }
     }
@@ -106,7 +99,6 @@ class GpuCopier final : public Copier {
   const GpuCopierOptions options_;
   Link link_;
   const cuda::Stream kernels_;
-  bool waits_for_time_slices_ = false;  // The last piece was staged beside a busy worker.
 
   std::array<GpuFlight, kFlights> flights_;
   std::array<absl::Status, kFlights> statuses_;

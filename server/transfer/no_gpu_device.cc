@@ -7,7 +7,8 @@
 namespace kvdepot::transfer {
 
 absl::StatusOr<std::vector<DeviceInfo>> ListGpus() {
-  return absl::FailedPreconditionError("this kvdepotd was built without the CUDA Toolkit");
+  return absl::FailedPreconditionError(
+      "this kvdepotd was built without CUDA; build it again with KVDEPOT_CUDA=ON");
 }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenGpu(const std::string& uuid, const Options& /*options*/,

@@ -58,11 +58,13 @@ TEST_P(CliPrograms, EachBenchmarkGivesItsFigures) {
     return JsonOf(RunScript("kvdepot-bench " + command + " --json", {}));
   };
   const std::string small = fmt::format(" --backend {} --tokens 256 --heads 1", NameOf(backend()));
-  EXPECT_EQ(figures("transfer --rounds 1 --latent --window 64 --codec lossless" + small)["bytes"],
+  EXPECT_EQ(figures("transfer --rounds 1 --latent --window 64 --codec lossless --by-head" +
+                    small)["bytes"],
             16 * (256 + 64) * 128 * 2);
   EXPECT_GT(figures("latency --loads 20" + small).at("p99_us_beside_bulk"), 0);
-  EXPECT_GT(figures("overlap --rounds 1" + small).at("ratio_to_longer"), 0);
+  EXPECT_GT(figures("overlap --rounds 1 --surviving" + small).at("ratio_to_longer"), 0);
   EXPECT_GT(figures("start --pool 16MiB").at("serving_s"), 0);
+  EXPECT_EQ(figures("restart --pool 256MiB").at("used_bytes"), 256 << 20);
   const Json lookup = figures("lookup --objects 50000 --rounds 1");
   EXPECT_GT(lookup.at("ratio_to_empty_call"), 0);
   EXPECT_GT(lookup.at("worst_ratio_during_admin"), 0);
@@ -75,7 +77,8 @@ TEST_P(CliPrograms, AShortSoakFindsNoWrongByte) {
                                    backend() == Backend::kCuda ? "cuda --no-cluster" : "cpu"),
                        {}));
   EXPECT_EQ(report.at("wrong_bytes"), 0);
-  for (const char* count : {"operations", "failed_loads", "cancelled_loads", "faults"}) {
+  for (const char* count :
+       {"operations", "failed_loads", "cancelled_loads", "faults", "tier_counter_checks"}) {
     EXPECT_GT(report.at(count), 0) << count;
   }
 }
@@ -134,9 +137,8 @@ TEST(CliErrors, ASocketPathMayHaveAnyCharactersAndMissingFolders) {
   const auto daemon =
       Must(harness::Process::Start({harness::ProgramPath("kvdepotd"), "--socket", socket,
                                     "--config", scratch->folder() / "settings.yaml"}));
-  EXPECT_TRUE(Eventually([&] {
-    return RunProgram({"kvdepot", "status", "--socket", socket}).code == 0;
-  }));
+  EXPECT_TRUE(
+      Eventually([&] { return RunProgram({"kvdepot", "status", "--socket", socket}).code == 0; }));
   EXPECT_TRUE(std::filesystem::is_socket(socket));
   daemon->Signal(SIGINT);
   EXPECT_EQ(daemon->Wait(absl::Seconds(20)), 0);

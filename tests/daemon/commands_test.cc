@@ -57,7 +57,8 @@ TEST_P(CliCommands, AWorkersTextStaysText) {
                                                          {"top", "--count=1", "--interval=1ms"},
                                                          {"purge", text}}) {
     const Result result = Cli(command);
-    EXPECT_THAT(result.output + result.errors, HasSubstr("[2J\\n")) << command[0];
+    const char* const shown = command[0] == "top" ? "{}" : "[2J\\n";  // It keeps a name's end.
+    EXPECT_THAT(result.output + result.errors, HasSubstr(shown)) << command[0];
     EXPECT_THAT(result.output + result.errors + daemon().process().errors(),
                 Not(ContainsRegex("\x1b|\xc2\x9b")));
   }
@@ -79,7 +80,7 @@ TEST_P(CliCommands, TopShowsRatesAndFill) {
   EXPECT_EQ(busiest["stored_bytes_per_second"], 0);
 
   EXPECT_THAT(Cli({"top", "--interval", "10ms", "--count", "1"}).output,
-              ContainsRegex("host +\\[#\\.{29}\\] +1 MiB +16 MiB +6.2%"));
+              ContainsRegex("host +\\[#\\.{23}\\] +1M +16M +6.2%"));
 }
 
 TEST_P(CliCommands, PurgeAsksFirstAndDropsOnlyWhatIsNamed) {
@@ -102,7 +103,7 @@ TEST_P(CliCommands, PurgeAsksFirstAndDropsOnlyWhatIsNamed) {
   EXPECT_THAT(answer("n"), Exits(1, "Purge 1 namespace, in every tier? [y/N]"));
   EXPECT_THAT(Cli({"purge", "--yes"}), Exits(2, "name a namespace"));
   EXPECT_THAT(Cli({"purge", "--yes", "--tenant", ""}), testing::Field(&Result::code, 2));
-  EXPECT_THAT(Cli({"purge", "--yes", "lama"}), Exits(1, "no namespace has the id or model"));
+  EXPECT_THAT(Cli({"purge", "--yes", "lama"}), Exits(1, R"(did you mean "llama"?)"));
   EXPECT_EQ(hits(), "44444");
   EXPECT_THAT(answer("y"), Exits(0, "Purged 4 objects (64 KiB)"));
   EXPECT_EQ(hits(), "40444");
@@ -213,7 +214,7 @@ TEST_P(CliCommands, ATenantAtItsQuotaEvictsItselfAndNobodyElse) {
   EXPECT_EQ(CliJson({"quota", "greedy", "none"})["tenants"][0]["quota_bytes"], nullptr);
   EXPECT_EQ(greedy.Store(PromptKeys(10, 40)).stored_objects, 8);
   EXPECT_THAT(Cli({"quota", "greedy", "16"}), Exits(2, "has no unit"));
-  EXPECT_THAT(Cli({"quota", "gredy", "1G"}), Exits(1, "is not in the daemon's settings"));
+  EXPECT_THAT(Cli({"quota", "gredy", "1G"}), Exits(1, R"(did you mean "greedy"?)"));
 }
 
 TEST_P(CliCommands, FlushWaitsForTheStoresUnderWayAndShowsIt) {
@@ -223,7 +224,7 @@ TEST_P(CliCommands, FlushWaitsForTheStoresUnderWayAndShowsIt) {
   Must(raw.Attach());
   v1::Transfer transfer = raw.TransferOf(PromptKeys(1, 8), Range(0, 8));
   raw.HoldBack(transfer);
-  auto stored = InBackground([&] { return raw.Store(transfer); });
+  [[maybe_unused]] const auto stored = InBackground([&] { return raw.Store(transfer); });
   ASSERT_TRUE(BecomesPending(1));
 
   EXPECT_THAT(Cli({"flush", "--timeout", "100ms"}), Exits(1, "still flushing after 100ms"));
@@ -350,6 +351,30 @@ TEST_P(CliCommands, DoctorAndVersionAskTheDaemonIfThereIsOne) {
   EXPECT_EQ(results["driver"], harness::FindGpu().ok() ? "ok" : "warning");
   EXPECT_EQ(results["CUDA IPC"], harness::FindGpu().ok() ? "ok" : "");
   EXPECT_EQ(Holdings().objects() + Status().gpus_size(), 0);
+}
+
+TEST(CliWithoutADaemon, GpusThatCannotBeUsedShowInTheLogTheStatusAndTheDoctor) {
+  const auto scratch = Must(harness::PrivateDaemon::Create("host_pool.size: 16MiB"));
+  const auto run = [&](const std::string& visible) {
+    return RunScript(
+               R"(
+        export LD_LIBRARY_PATH=$1 KVDEPOT_SOCKET=$2/kv.sock CUDA_VISIBLE_DEVICES=$3
+        kvdepot doctor | grep driver
+        kvdepotd --host-pool-size 16MiB 2>"$2/log" &
+        kvdepot health --wait 1m && kvdepot status
+        kill $! && wait && cat "$2/log")",
+               {harness::ProgramPath("../share/kvdepot/old-driver"), scratch->folder(), visible})
+        .output;
+  };
+  const std::string text = run("0");
+  for (const std::string start : {"driver +failed", "warning", "error"}) {
+    EXPECT_THAT(
+        text,
+        testing::ContainsRegex(
+            start +
+            "[^\n]*GPUs cannot be used[^\n]*(supports CUDA 12.4.*install driver 5|without CUDA)"));
+  }
+  EXPECT_THAT(run(""), testing::Not(testing::HasSubstr("cannot be used")));
 }
 
 TEST(CliWithoutADaemon, DoctorNamesEachFaultAndItsFix) {

@@ -9,10 +9,9 @@
 #include "common/limits.h"
 #include "tests/sanitizers/skip.h"
 #include "tests/support/hybrid_worker.h"
-#include "tests/support/operator_test.h"
+#include "tests/support/lower_tier_test.h"
 #include "tests/support/plausible_kv.h"
 #include "tests/support/raw_client.h"
-#include "tests/support/redis.h"
 
 namespace kvdepot::test {
 namespace {
@@ -21,48 +20,9 @@ constexpr Target kDisk{"disk", Backend::kCpu, "auto"};
 constexpr Target kDiskAndGpu{"disk_cuda", Backend::kCuda, "auto"};
 constexpr Target kCluster{"cluster", Backend::kCpu, "auto"};
 
-constexpr const char* kOnDisk = "disk: {path: disk, size: 256MiB}\n";
-
-class LowerTierTest : public OperatorTest {
- protected:
-  std::string OnCluster() {
-    if (!server_)
-      server_ = StartServer({"--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"});
-    return fmt::format("cluster.addresses: {}\n", server_->address());
-  }
-  void StartWithTier(const std::string& pool = "16MiB") {
-    StartDaemon(pool, (GetParam().name == std::string("cluster") ? OnCluster() : kOnDisk) +
-                          std::string("fetch_timeout: 20s"));
-  }
-  void Restart(int signal = SIGTERM) {
-    daemon().process().Signal(signal);
-    EXPECT_EQ(daemon().process().Wait(absl::Minutes(1)), signal == SIGTERM ? 0 : 128 + signal);
-    Must(daemon().Start());
-  }
-  void Flush() const { ASSERT_THAT(Cli({"flush"}), Exits(0, "Flushed")); }
-  v1::TierStatus TierState(int tier = 0) const { return Status().tiers(tier); }
-
-  // A daemon on another machine, and a worker of its.
-  struct Peer {
-    explicit Peer(const std::string& settings)
-        : daemon(Must(harness::PrivateDaemon::Create("host_pool.size: 16MiB\nfetch_timeout: 20s\n" +
-                                                     settings))) {
-      Must(daemon->Start());
-      worker.Attach(daemon->socket());
-    }
-    Result Cli(const char* command) const {
-      return RunScript(fmt::format(R"(kvdepot --socket "$1" {})", command), {daemon->socket()});
-    }
-
-    std::unique_ptr<harness::PrivateDaemon> daemon;
-    Worker worker{Backend::kCpu, kSmallModel, 64};
-  };
-
-  std::unique_ptr<PrivateServer> server_;
-};
-
 class TiersBelow : public LowerTierTest {};
-INSTANTIATE_TEST_SUITE_P(, TiersBelow, testing::Values(kDisk, kDiskAndGpu, kCluster),
+INSTANTIATE_TEST_SUITE_P(, TiersBelow,
+                         testing::Values(kDisk, kDiskAndGpu, kCluster, kMooncake, kS3),
                          testing::PrintToStringParamName());
 
 TEST_P(TiersBelow, WhatTheHostPoolHasLostComesBackAndIsCounted) {
@@ -81,7 +41,10 @@ TEST_P(TiersBelow, WhatTheHostPoolHasLostComesBackAndIsCounted) {
               testing::ContainsRegex(TierState().name() + " .*\n +[0-9,]+ tokens hit"));
   EXPECT_EQ(CliJson({"top", "--count=1", "--interval=1ms"})["tiers"][1]["name"],
             TierState().name());
-  EXPECT_THAT(Cli({"doctor"}).output, testing::ContainsRegex(TierState().name() + " tier +ok"));
+  // The test's bucket has no rule that expires records.
+  const std::string result = GetParam().name == std::string("s3") ? "warning +S3" : "ok";
+  EXPECT_THAT(Cli({"doctor"}).output,
+              testing::ContainsRegex(TierState().name() + " tier +" + result));
 }
 
 TEST_P(TiersBelow, CodedObjectsStayCodedAndLoadWithTheCodecOff) {
@@ -205,8 +168,7 @@ TEST_P(TiersBelow, WhatOnlyATierHoldsCanBePurged) {
     if (listed["tenant"] == "a") id = listed["id"];
   }
   Restart();
-  EXPECT_THAT(Cli({"purge", "--yes", id}), Exits(1, "give its whole id and --tenant"));
-  EXPECT_EQ(Cli({"purge", "--yes", id, "--tenant", "a"}).code, 0);
+  EXPECT_EQ(Cli({"purge", "--yes", id}).code, 0);
   EXPECT_EQ(Cli({"purge", "--yes", "--tenant", "b"}).code, 0);
   EXPECT_EQ(NewWorkerOf("a").HitChunks(keys) + NewWorkerOf("b").HitChunks(keys), 0);
   EXPECT_EQ(NewWorkerOf("c").Restore(keys), 4);
@@ -351,8 +313,7 @@ TEST_P(TiersDaemon, WhatAnotherDaemonStillHoldsCannotUndoAPurge) {
   EXPECT_EQ(Cli({"purge", "--all", "--yes"}).code, 0);
   EXPECT_EQ(peer.worker.HitChunks(PromptKeys(3, 8)), 0);
   EXPECT_EQ(peer.Cli("flush").code, 0);
-  // Its disk and its host pool are its own.
-  EXPECT_EQ(peer.worker.Restore(PromptKeys(1, 8)) + peer.worker.Restore(PromptKeys(2, 8)), 16);
+  EXPECT_EQ(peer.worker.HitChunks(PromptKeys(1, 8)) + peer.worker.HitChunks(PromptKeys(2, 8)), 0);
   peer.worker.Store(PromptKeys(4, 8));
   EXPECT_EQ(peer.Cli("flush").code, 0);
   for (const uint64_t prompt : {1, 2, 3}) EXPECT_EQ(worker.HitChunks(PromptKeys(prompt, 8)), 0);

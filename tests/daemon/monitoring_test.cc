@@ -96,14 +96,14 @@ TEST_P(CliMonitoring, AReaderThatStallsHoldsUpNobodyAndIsToldWhatItLost) {
   EXPECT_EQ(lost + received, happened);
 }
 
-TEST_P(CliMonitoring, MetricsCountWhatHappenedUnderLabelsThatNoWorkerChose) {
+TEST_P(CliMonitoring, MetricsCountWhatHappenedAndLabelsStayText) {
   StartDaemon("1MiB", "tcp.metrics: 0");
-  Worker worker = NewWorkerOf("made-up-tenant", "made-up-model");
+  Worker worker = NewWorkerOf("chat", "a\"}\nmodel");
   worker.Store(PromptKeys(1, 16));
   worker.Store(PromptKeys(2, 64));
   worker.Restore(PromptKeys(2, 8));
   worker.HitChunks(PromptKeys(3, 24));
-  EXPECT_EQ(Cli({"quota", "a\"b\n", "2MiB"}).code, 0);
+  EXPECT_EQ(Cli({"quota", "a\"b\n", "2MiB", "--unlisted"}).code, 0);
 
   const std::string page = Get("/metrics");
   for (const char* line :
@@ -113,10 +113,12 @@ TEST_P(CliMonitoring, MetricsCountWhatHappenedUnderLabelsThatNoWorkerChose) {
         R"(operation_seconds_count{operation="lookup"} 2)",
         R"(operation_seconds_bucket{operation="store",le="+Inf"} 2)", "evicted_objects_total 16",
         "shed_objects_total 0", "leases 0", R"(tier_used_bytes{tier="host"} 1048576)",
-        R"(tenant_quota_bytes{tenant="a\"b\n"} 2097152)", "workers 1"}) {
+        R"(tenant_quota_bytes{tenant="a\"b\n"} 2097152)", "workers 1",
+        R"(missed_tokens_total{reason="never_seen"} 384)",
+        R"(model_hit_tokens_total{model="a\"}\nmodel",tenant="chat",tier="host"} 128)"}) {
     EXPECT_THAT(page, HasSubstr(fmt::format("\nkvdepot_{}\n", line)));
   }
-  EXPECT_THAT(page, Not(HasSubstr("made-up")));
+  EXPECT_THAT(page, Not(HasSubstr("\nmodel")));
 }
 
 TEST_P(CliMonitoring, ADrainedDaemonIsAliveButNotReady) {

@@ -1,6 +1,6 @@
-// kvdepot-bench replay, run as a user runs it.
+// kvdepot replay, run as a user runs it.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "tests/support/programs.h"
 
@@ -13,7 +13,7 @@ std::string TraceLine(int timestamp, int tokens, const std::string& ids) {
 }
 
 Result Replay(const std::string& trace, const std::string& options = "") {
-  return RunScript(R"(printf %s "$1" | kvdepot-bench replay - )" + options, {trace});
+  return RunScript(R"(printf %s "$1" | kvdepot replay - )" + options, {trace});
 }
 
 // Of 8 whole blocks, the last request hits 3. With room for 3, the second has evicted two of them.
@@ -41,6 +41,23 @@ TEST(TiersReplay, AByteOrderMarkLineEndsBlankLinesAndTheOrderOfLinesChangeNothin
   EXPECT_EQ(JsonOf(Replay("\xEF\xBB\xBF" + a + "\r\n\r\n " + c + "\r" + b,
                           "--capacity-blocks 3 --policy lru --json"))["hit_rate"],
             0.125);
+}
+
+TEST(TiersReplay, FloatsAndOneArrayChangeNothingAndACompressedFileNamesItsPipe) {
+  const auto [a, b, c] = ThreeRequests();
+  const std::string floats =
+      R"({"timestamp": 5.0, "input_length": 1024.0, "hash_ids": [5.0, 6e0]})";
+  for (const std::string& trace :
+       {fmt::format("{}\n{}\n{}", a, floats, c), fmt::format("[{},{},{}]", a, b, c),
+        fmt::format("\xEF\xBB\xBF\r\n[\r\n  {},\r\n  {},\r\n  {}\r\n]\r\n", a, floats, c)}) {
+    EXPECT_EQ(JsonOf(Replay(trace, "--capacity-blocks 3 --policy lru --json"))["hit_rate"], 0.125);
+  }
+  EXPECT_THAT(Replay("[" + a + ", 7]"), Exits(2, "request 2 of the array: expected an object"));
+  EXPECT_THAT(Replay("[" + a), Exits(2, "not one whole JSON array"));
+  for (const auto& [program, pipe] :
+       {std::pair("gzip", "`zcat FILE |"), std::pair("xz", "`xzcat FILE |")}) {
+    EXPECT_THAT(RunScript(R"(echo "$1" | $2 | kvdepot replay -)", {a, program}), Exits(2, pipe));
+  }
 }
 
 TEST(TiersReplay, AnErrorNamesTheLineAndTheCause) {

@@ -36,7 +36,8 @@ class CliResize : public OperatorTest {
   uint64_t SegmentFileBytes() const {
     uint64_t bytes = 0;
     for (const auto& file : std::filesystem::directory_iterator(pool_.path())) {
-      if (file.path().extension() != ".catalog") bytes += file.file_size();
+      const bool is_note = file.path().stem() == "kvdepot";
+      if (file.path().extension() != ".catalog" && !is_note) bytes += file.file_size();
     }
     return bytes;
   }

@@ -80,6 +80,7 @@ TEST_P(ClientRoundTrip, AHitLoadsInSeveralCallsUnderOneLease) {
 TEST_P(ClientRoundTrip, WorkersCopyAtOnceInAPoolThatIsTooSmall) {
   StartDaemon("2MiB");
   std::vector<std::future<uint32_t>> hits;
+  hits.reserve(4);
   for (uint64_t seed = 0; seed < 4; ++seed) {
     hits.push_back(std::async(std::launch::async, [this, seed] {
       Worker worker = NewWorker();

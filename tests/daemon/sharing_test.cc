@@ -51,12 +51,8 @@ TEST_P(FaultsSharing, AnotherModelDtypeOrTenantMisses) {
       [](auto& options) { options.tenant = ""; },
       [](auto& options) { options.name_space.model = "other"; },
       [](auto& options) { options.name_space.revision = "2"; },
-      [](auto& options) {
-        options.name_space.attributes = {{"kv_scale", "2"}};
-      },
-      [](auto& options) {
-        options.name_space.attributes = {{"kv_scal", "e1"}};
-      },
+      [](auto& options) { options.name_space.attributes = {{"kv_scale", "2"}}; },
+      [](auto& options) { options.name_space.attributes = {{"kv_scal", "e1"}}; },
       EachLayer([](Layer& layer) { layer.dtype.name = "float16"; }),
       EachLayer([](Layer& layer) { layer.window_tokens = 4096; }),
   };

@@ -61,8 +61,9 @@ TEST_P(FaultsSurvivingPool, AnAttachedWorkerHitsAgainAfterEachStopAndKill) {
     ASSERT_TRUE(Eventually([&] { return worker.client().Lookup({}).get().status.ok(); }));
     for (int seed = 1; seed <= prompts; ++seed) EXPECT_EQ(worker.Restore(PromptKeys(seed, 50)), 50);
   }
-  EXPECT_THAT(Files(), ElementsAre("kvdepot.catalog", "kvdepot.segment.0", "kvdepot.segment.1",
-                                   "kvdepot.segment.2", "kvdepot.segment.3"));
+  EXPECT_THAT(Files(), ElementsAre("kvdepot.catalog", "kvdepot.namespaces", "kvdepot.purges",
+                                   "kvdepot.segment.0", "kvdepot.segment.1", "kvdepot.segment.2",
+                                   "kvdepot.segment.3"));
 }
 
 // A daemon that wrote format 1 was killed with these files in its folder.
@@ -172,7 +173,8 @@ TEST_P(FaultsSurvivingPool, APoolOfAnotherSizeKeepsWhatFits) {
   Start("2MiB");
   EXPECT_THAT(Log(), HasSubstr("192 objects lay beyond the pool's new size"));
   EXPECT_EQ(NewWorker().Restore(PromptKeys(1, 64)), 64);
-  EXPECT_THAT(Files(), ElementsAre("kvdepot.catalog", "kvdepot.segment.0"));
+  EXPECT_THAT(Files(), ElementsAre("kvdepot.catalog", "kvdepot.namespaces", "kvdepot.purges",
+                                   "kvdepot.segment.0"));
 
   Start("2MiB", "host_pool.max_objects: 10");
   EXPECT_EQ(NewWorker().Restore(PromptKeys(1, 64)), 10);

@@ -4,8 +4,11 @@ add_library(kvdepot_fuzz_targets OBJECT
   descriptors_target.cc
   disk_target.cc
   memory_model.cc
+  pool_target.cc
   request_targets.cc
-  settings_target.cc)
+  settings_target.cc
+  trace_target.cc
+  value_target.cc)
 target_link_libraries(kvdepot_fuzz_targets
   PUBLIC kvdepot_service kvdepot_tier_rig PRIVATE kvdepot_warnings)
 if(NOT KVDEPOT_SANITIZER)

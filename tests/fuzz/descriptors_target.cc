@@ -34,7 +34,7 @@ struct Pipe {
 };
 
 ino_t InodeOf(const UniqueFd& file) {
-  struct stat facts {};
+  struct stat facts{};
   KVD_REQUIRE(fstat(file.get(), &facts) == 0);
   return facts.st_ino;
 }

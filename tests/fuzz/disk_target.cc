@@ -36,8 +36,8 @@ std::vector<tiers::Record> RecordsIn(tiers::Tier& tier, const tiers::Scope& scop
 }
 
 void WriteAll(tiers::Tier& tier, const std::vector<tiers::Record>& records) {
-  const tiers::Tally tally =
-      tier.Write(bench::RecordSet(records).Fill().records(), tiers::WriteMode::kBehind, InAWhile());
+  const auto tally = bench::Tally::Of(tier.Write(bench::RecordSet(records).Fill().records(),
+                                                 tiers::WriteMode::kBehind, InAWhile()));
   KVD_REQUIRE(tally.failed == 0);
 }
 

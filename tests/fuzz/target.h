@@ -33,12 +33,16 @@ Target AttachTarget();
 Target CodecTarget();
 Target DescriptorsTarget();
 Target DiskTarget();
+Target NotesTarget();
+Target PoolTarget();
 Target SettingsTarget();
+Target TraceTarget();
 Target TransferTarget();
+Target ValueTarget();
 
-inline std::array<Target, 6> AllTargets() {
-  return {AttachTarget(), CodecTarget(),    DescriptorsTarget(),
-          DiskTarget(),   SettingsTarget(), TransferTarget()};
+inline std::array<Target, 10> AllTargets() {
+  return {AttachTarget(), CodecTarget(),    DescriptorsTarget(), DiskTarget(),     NotesTarget(),
+          PoolTarget(),   SettingsTarget(), TraceTarget(),       TransferTarget(), ValueTarget()};
 }
 
 inline void Require(bool holds, std::string_view what, const char* file, int line) {

@@ -13,12 +13,12 @@ auto Next() {
   static const auto kTheirs = [] {
     auto function = kOurs;
     void* address = nullptr;  // A pointer to a method that is not virtual starts with it too.
-    std::memcpy(&address, &function, sizeof address);
+    std::memcpy(static_cast<void*>(&address), static_cast<const void*>(&function), sizeof address);
     Dl_info symbol{};
     if (dladdr(address, &symbol) == 0 || symbol.dli_sname == nullptr) std::abort();
     address = dlsym(RTLD_NEXT, symbol.dli_sname);
     if (address == nullptr) std::abort();
-    std::memcpy(&function, &address, sizeof address);
+    std::memcpy(static_cast<void*>(&function), static_cast<const void*>(&address), sizeof address);
     return function;
   }();
   return kTheirs;

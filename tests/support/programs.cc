@@ -28,7 +28,7 @@ Result RunScript(const std::string& script, const Arguments& arguments) {
 }
 
 Json JsonOf(const Result& result) {
-  EXPECT_EQ(result.code, 0) << result.errors;
+  EXPECT_EQ(result.code, 0) << result.errors << result.output;
   return Json::parse(result.output);
 }
 

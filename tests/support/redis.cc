@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <set>
 
+#include "tests/support/programs.h"
+
 namespace kvdepot::test {
 namespace {
 
@@ -41,6 +43,14 @@ std::unique_ptr<PrivateServer> StartNode() {
 }
 
 }  // namespace
+
+std::unique_ptr<PrivateServer> StartTlsServer(const std::filesystem::path& folder,
+                                              bool verifies_clients) {
+  MakeSecrets(folder);
+  return StartServer({"--tls-cert-file", folder / "tls.crt", "--tls-key-file", folder / "tls.key",
+                      "--tls-ca-cert-file", folder / "ca.crt", "--tls-auth-clients",
+                      verifies_clients ? "yes" : "no"});
+}
 
 PrivateCluster::PrivateCluster() {
   std::vector<PrivateServer*> all;

@@ -15,6 +15,10 @@ inline std::unique_ptr<PrivateServer> StartServer(PrivateServer::Words settings 
   return Must(PrivateServer::Start(std::move(settings)));
 }
 
+// One that also has a TLS port. The folder gets the files of MakeSecrets.
+std::unique_ptr<PrivateServer> StartTlsServer(const std::filesystem::path& folder,
+                                              bool verifies_clients = false);
+
 // Three primaries with a replica each. It takes a few seconds to form.
 class PrivateCluster {
  public:
@@ -29,8 +33,7 @@ class PrivateCluster {
 
   // Moves every slot that has keys from one shard to another. Calls `halfway` while all those
   // slots are on the move, and every other key has gone.
-  void Reshard(
-      size_t from, size_t to, const std::function<void()>& halfway = [] {});
+  void Reshard(size_t from, size_t to, const std::function<void()>& halfway = [] {});
 
   // With SIGKILL, once its replica has all its keys.
   void KillPrimary(size_t shard);

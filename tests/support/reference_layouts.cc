@@ -39,6 +39,7 @@ ReferenceLayout Attention(std::string name, Describe describe, At at,
                           size_t elements = kL * kLayerElements) {
   const auto indexes = [at](size_t layer, size_t block, size_t token) {
     std::vector<size_t> all;
+    all.reserve(2 * kH * kD);
     for (size_t i = 0; i < 2 * kH * kD; ++i) {
       all.push_back(at(layer, i / (kH * kD), block, token, i / kD % kH, i % kD));
     }

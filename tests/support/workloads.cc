@@ -7,17 +7,17 @@
 namespace kvdepot::test {
 namespace {
 
-void Append(bench::Trace& trace, bench::Prompt prompt) {
+void Append(replay::Trace& trace, replay::Prompt prompt) {
   trace.push_back({static_cast<double>(trace.size()), std::move(prompt)});
 }
 
 }  // namespace
 
-bench::Trace Workloads::Chat(const Talk& talk) {
-  const bench::Prompt system = Extend({}, talk.system_blocks);
-  std::multimap<double, bench::Prompt> by_time;
+replay::Trace Workloads::Chat(const Talk& talk) {
+  const replay::Prompt system = Extend({}, talk.system_blocks);
+  std::multimap<double, replay::Prompt> by_time;
   for (size_t start = 0; start < talk.conversations; ++start) {
-    bench::Prompt prompt = Extend(system, std::lround(Around(10)));
+    replay::Prompt prompt = Extend(system, std::lround(Around(10)));
     double time = start;
     for (size_t turn = 0; turn < talk.turns && time < talk.conversations; ++turn) {
       by_time.emplace(time, prompt);
@@ -31,8 +31,8 @@ bench::Trace Workloads::Chat(const Talk& talk) {
   return trace;
 }
 
-bench::Trace Workloads::Documents(const Library& library) {
-  std::vector<bench::Prompt> documents;
+replay::Trace Workloads::Documents(const Library& library) {
+  std::vector<replay::Prompt> documents;
   std::vector<double> cumulative;
   double total = 0;
   for (size_t rank = 1; rank <= library.documents; ++rank) {
@@ -47,16 +47,16 @@ bench::Trace Workloads::Documents(const Library& library) {
   return trace;
 }
 
-bench::Trace Workloads::Scan(size_t requests, size_t blocks) {
+replay::Trace Workloads::Scan(size_t requests, size_t blocks) {
   Trace trace;
   while (trace.size() < requests) Append(trace, Extend({}, blocks));
   return trace;
 }
 
-bench::Trace Workloads::Join(std::initializer_list<Trace> traces) {
+replay::Trace Workloads::Join(std::initializer_list<Trace> traces) {
   Trace joined;
   for (const Trace& trace : traces) {
-    for (const bench::Request& request : trace) Append(joined, request.prompt);
+    for (const replay::Request& request : trace) Append(joined, request.prompt);
   }
   return joined;
 }
@@ -65,7 +65,7 @@ double Workloads::Uniform() { return std::ldexp(random_() >> 11, -53); }
 
 double Workloads::Around(double median) { return median * std::exp2(4 * Uniform() - 2); }
 
-bench::Prompt Workloads::Extend(bench::Prompt prompt, size_t blocks) {
+replay::Prompt Workloads::Extend(replay::Prompt prompt, size_t blocks) {
   for (size_t block = 0; block < blocks; ++block) prompt.push_back(next_id_++);
   return prompt;
 }

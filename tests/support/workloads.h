@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "bench/replay/replay.h"
+#include "server/replay/replay.h"
 
 namespace kvdepot::test {
 
@@ -12,7 +12,7 @@ using enum cache::Policy::Name;
 // share a block.
 class Workloads {
  public:
-  using Trace = bench::Trace;
+  using Trace = replay::Trace;
 
   struct Talk {
     size_t conversations = 0;
@@ -41,7 +41,7 @@ class Workloads {
   double Uniform();
   // Spread over a factor of 16, evenly on a logarithmic scale.
   double Around(double median);
-  bench::Prompt Extend(bench::Prompt prompt, size_t blocks);
+  replay::Prompt Extend(replay::Prompt prompt, size_t blocks);
 
   std::mt19937_64 random_;
   uint64_t next_id_ = 1;

@@ -21,5 +21,17 @@ TEST(TiersBench, BothReportRatiosAndLeaveNothingBehind) {
   EXPECT_TRUE(is_empty(folder.path()));
 }
 
+TEST(TiersBench, AFetchThroughADaemonIsTimedFromEitherTier) {
+  const ScratchFolder folder;
+  for (const char* const tier : {"disk", "cluster"}) {
+    const std::string report = Must(
+        bench::RunTool({harness::ProgramPath("kvdepot-bench"), "fetch", "--tier", tier, "--path",
+                        folder.path(), "--tokens", "256", "--rounds", "1", "--json"}));
+    EXPECT_THAT(report, testing::HasSubstr("\"bytes\": 33554432"));
+    EXPECT_THAT(report, testing::ContainsRegex("\"ratio\": [0-9.]*[1-9]"));
+  }
+  EXPECT_TRUE(is_empty(folder.path()));
+}
+
 }  // namespace
 }  // namespace kvdepot::test::stores

@@ -156,7 +156,8 @@ TEST_F(TiersServer, AStalledServerCostsADeadlineAndNoMemory) {
   for (int i = 0; i < 30; ++i) {  // Were they to wait for the timeout, there would be a failure.
     const auto briefly = [] { return absl::Now() + absl::Milliseconds(5); };
     EXPECT_EQ(tier->Read(set.records(), briefly()), std::vector(32, false));
-    EXPECT_EQ(tier->Write(set.records(), WriteMode::kBehind, briefly()), Tally{.failed = 32});
+    EXPECT_EQ(Tally::Of(tier->Write(set.records(), WriteMode::kBehind, briefly())),
+              Tally{.failed = 32});
   }
   const uint64_t kib_after = ProcessFigure("/proc/self/status", "RssAnon");
   EXPECT_EQ(tier->GetReport().late_calls, 60);

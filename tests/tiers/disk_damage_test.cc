@@ -19,7 +19,7 @@ class TiersDiskDamage : public DiskTest {
 
   // Changes the first structure in a file, and gives it the right seal.
   template <typename T>
-  void Forge(const std::string& file, uint64_t T::*field, uint64_t value) {
+  void Forge(const std::string& file, uint64_t T::* field, uint64_t value) {
     T stored;
     std::ranges::copy(ReadWhole(File(file)).substr(0, sizeof stored),
                       reinterpret_cast<char*>(&stored));

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <fstream>
+#include <random>
 
 #include "server/tiers/disk/write_budget.h"
 
@@ -18,7 +19,7 @@ using TiersDisk = DiskTest;
 uint64_t BytesOnDisk(const std::filesystem::path& folder) {
   uint64_t bytes = 0;
   for (const auto& file : std::filesystem::directory_iterator(folder)) {
-    struct stat facts {};
+    struct stat facts{};
     EXPECT_EQ(stat(file.path().c_str(), &facts), 0);
     EXPECT_EQ(facts.st_mode & 077, 0) << file;
     bytes += facts.st_blocks * 512;
@@ -50,7 +51,7 @@ TEST_F(TiersDisk, TinyRecordsAreBoundedByTheIndex) {
   EXPECT_EQ(Get(Open(), records), newest);
 }
 
-TEST_F(TiersDisk, ARecordThatIsOfferedAgainStaysAndIsRarelyRewritten) {
+TEST_F(TiersDisk, ARecordThatIsOfferedAgainStaysAndIsNeverRewritten) {
   Tier& tier = Open();
   const Records hot = Numbered(tier, 0, 1, 256 * kKiB);
   size_t writes = 0;
@@ -59,7 +60,7 @@ TEST_F(TiersDisk, ARecordThatIsOfferedAgainStaysAndIsRarelyRewritten) {
     Put(tier, Numbered(tier, step * 4, 4, 256 * kKiB));
     ASSERT_EQ(Get(tier, hot), "1") << step;
   }
-  EXPECT_EQ(writes, 5);  // Once in three quarters of the ring, which is six steps.
+  EXPECT_EQ(writes, 1);
   EXPECT_EQ(Get(Open(), hot), "1");
 }
 
@@ -70,7 +71,6 @@ TEST_F(TiersDisk, TheWriteBudgetDropsWritesButNotAFlush) {
   EXPECT_EQ(Put(tier, records), (Tally{.written = 5, .dropped = 3}));
   EXPECT_EQ(Get(tier, records), "11111000");
   EXPECT_EQ(Put(tier, records, WriteMode::kFlush), (Tally{.written = 3, .present = 5}));
-  EXPECT_EQ(tier.GetReport().dropped_writes, 3);
 }
 
 TEST(TiersWriteBudget, RefillsEvenlyUpToAnHoursShare) {
@@ -119,15 +119,40 @@ TEST_F(TiersDisk, ANewerOrForeignFormatIsRefusedAndLeftUntouched) {
   }
 }
 
-TEST_F(TiersDisk, AnotherSizeStartsEmptyAndSparesOtherFiles) {
-  const Records records = Numbered(Open(), 0, 3, 5000);
-  Put(*tier_, records);
+TEST_F(TiersDisk, RecordsOfMixedSizesStayExactThroughLapsHoldsAndResizes) {
+  std::mt19937 random(1);
+  std::vector<uint64_t> sizes(1200);
+  for (uint64_t& size : sizes) size = 1 + random() % (random() % 8 == 0 ? 400'000 : 30'000);
+  const Records all = bench::NumberedRecords(kScope, GenerationOf(Open()), 0, sizes);
   std::ofstream(File("notes")) << "mine";
-  options_.bytes = 2 * kMiB;
-  EXPECT_EQ(Has(Open(), records), Misses(3));
+  permissions(File("notes"), std::filesystem::perms::owner_all);
+  const Records hot(all.begin(), all.begin() + 10);
+  for (int step = 0; step < 40; ++step) {
+    SCOPED_TRACE(step);
+    tier_->Hold(step % 3 == 0);
+    Put(*tier_, hot);
+    EXPECT_EQ(Put(*tier_, {all.begin() + step * 30, all.begin() + step * 30 + 30}).failed, 0);
+    ASSERT_EQ(Has(*tier_, hot), Hits(10));
+    const std::string before = Has(*tier_, all);
+    const uint64_t old_bytes = options_.bytes;
+    if (step % 2 == 1) options_.bytes = 4 * kMiB + random() % (6 * kMiB);
+    const std::string after = Has(Open(), all);
+    ASSERT_EQ(Get(*tier_, all), after);
+    if (options_.bytes >= old_bytes) {
+      ASSERT_EQ(after, before);
+    }
+    ASSERT_LE(BytesOnDisk(options_.path), options_.bytes + 4096);  // With the notes.
+  }
   EXPECT_EQ(ReadWhole(File("notes")), "mine");
-  remove(File("notes"));
-  EXPECT_LE(BytesOnDisk(options_.path), options_.bytes);
+}
+
+TEST_F(TiersDisk, AHoldRefusesToOverwriteWhatItHasBeenOffered) {
+  const Records records = Numbered(Open(), 0, 60, 300 * kKiB);
+  Put(*tier_, {records.begin(), records.begin() + 26});
+  tier_->Hold(true);
+  EXPECT_EQ(Put(*tier_, {records.begin() + 20, records.end()}),
+            (Tally{.written = 20, .present = 6, .dropped = 14}));
+  EXPECT_EQ(Get(Open(), records), Misses(20) + Hits(26) + Misses(14));
 }
 
 TEST_F(TiersDisk, PurgingMoreScopesThanItCanListPurgesAll) {

@@ -1,4 +1,4 @@
-// Both formats, against the samples in fixtures/, which were made without this code.
+// The stored formats, against the samples in fixtures/, which were made without this code.
 
 #include <absl/strings/escaping.h>
 
@@ -7,9 +7,12 @@
 #include "client/harness/process.h"
 #include "tests/support/redis.h"
 #include "tests/tiers/disk_test.h"
+#include "tests/tiers/faulty_helper.h"
 
 namespace kvdepot::test::stores {
 namespace {
+
+constexpr const char* kSecretOfSamples = "the secret of the samples";
 
 std::filesystem::path Fixture(const std::string& name) {
   return harness::ProgramPath("../share/kvdepot/fixtures/" + name);
@@ -49,13 +52,23 @@ TEST_F(TiersFormat, ReadsAndWritesTheDiskSampleOfVersion1) {
   EXPECT_EQ(tier_->GetReport().records, 2);  // The third is purged.
 
   remove(File("manifest"));
-  ASSERT_EQ(Open().Write(set.records(), WriteMode::kFlush, Soon()), Tally{.written = 2});
+  ASSERT_EQ(Tally::Of(Open().Write(set.records(), WriteMode::kFlush, Soon())), Tally{.written = 2});
   for (const auto& [name, bytes] :
        {std::pair("manifest", 65), {"index", 256}, {"data.0", 12288}, {"data.1", 12288}}) {
     EXPECT_EQ(ReadWhole(File(name)).substr(0, bytes),
               ReadWhole(Fixture("disk-v1") / File(name).filename()).substr(0, bytes))
         << name;
   }
+}
+
+TEST_F(TiersFormat, TheDiskSampleOfVersion1OpensWholeAtAnotherSizeBesideANewFolder) {
+  options_.bytes = kMiB;
+  copy(Fixture("disk-v1"), options_.path);
+  tier_ = Must(tiers::OpenDisks(
+      std::array{tiers::DiskOptions{.path = scratch_.path() / "new", .bytes = kMiB}, options_}));
+  ExpectReadsSamples(
+      *tier_, RecordSet(bench::NumberedRecords(kScope, GenerationOf(*tier_), 0, {300, 20'000})));
+  EXPECT_EQ(tier_->GetReport().records, 2);
 }
 
 TEST_F(TiersFormat, ReadsAndWritesTheClusterSampleOfVersion1) {
@@ -78,10 +91,26 @@ TEST_F(TiersFormat, ReadsAndWritesTheClusterSampleOfVersion1) {
   ExpectReadsSamples(*tier, set);
 
   Must(server->Call({"FLUSHALL"}));
-  ASSERT_EQ(tier->Write(set.records(), WriteMode::kBehind, Soon()), Tally{.written = 1});
+  ASSERT_EQ(Tally::Of(tier->Write(set.records(), WriteMode::kBehind, Soon())), Tally{.written = 1});
   for (const auto& [key, value] : parts) {
     EXPECT_TRUE(Must(server->Call({"GET", key})) == PrivateServer::Words{value}) << key;
   }
+}
+
+TEST_F(TiersFormat, ReadsTheEncryptedDiskSample) {
+  options_.bytes = 128 * kKiB;
+  copy(Fixture("disk-encrypted"), options_.path);
+  Open();
+  tier_ = tiers::Encrypted(std::move(tier_), kSecretOfSamples, /*reads_plain=*/false);
+  ExpectReadsSamples(*tier_, RecordSet(Numbered(*tier_, 0, 1, 20'000)));
+}
+
+TEST_F(TiersFormat, ReadsTheHelpersSamplePlainAndEncrypted) {
+  FaultyHelper helper(/*wants_packs=*/true);
+  std::ifstream lines(Fixture("helper-v1.txt"));
+  for (std::string key, hex; lines >> key >> hex;) helper.Hold(key, absl::HexStringToBytes(hex));
+  const auto tier = tiers::Encrypted(helper.Open(), kSecretOfSamples, /*reads_plain=*/true);
+  ExpectReadsSamples(*tier, RecordSet(Numbered(*tier, 0, 6, 300)));
 }
 
 }  // namespace

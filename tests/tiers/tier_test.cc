@@ -3,12 +3,16 @@
 #include <fstream>
 #include <sstream>
 
-namespace kvdepot::tiers {
+namespace kvdepot::bench {
 
 void PrintTo(const Tally& tally, std::ostream* out) {
   *out << tally.written << " written, " << tally.present << " present, " << tally.dropped
        << " dropped, " << tally.failed << " failed";
 }
+
+}  // namespace kvdepot::bench
+
+namespace kvdepot::tiers {
 
 void PrintTo(const Finding& finding, std::ostream* out) {
   *out << "level " << finding.level << ": " << finding.text;
@@ -27,7 +31,7 @@ Records Numbered(Tier& tier, uint64_t first, size_t count, uint64_t bytes, const
 }
 
 Tally Put(Tier& tier, const Records& records, WriteMode mode) {
-  return tier.Write(RecordSet(records).Fill().records(), mode, Soon());
+  return Tally::Of(tier.Write(RecordSet(records).Fill().records(), mode, Soon()));
 }
 
 std::string Has(Tier& tier, const Records& records) {

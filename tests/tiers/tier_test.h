@@ -6,9 +6,14 @@
 #include "bench/tiers/tools.h"
 #include "tests/support/checks.h"
 
-namespace kvdepot::tiers {
+namespace kvdepot::bench {
 
 void PrintTo(const Tally& tally, std::ostream* out);
+
+}  // namespace kvdepot::bench
+
+namespace kvdepot::tiers {
+
 void PrintTo(const Finding& finding, std::ostream* out);
 
 }  // namespace kvdepot::tiers
@@ -17,11 +22,11 @@ namespace kvdepot::test::stores {
 
 using bench::RecordSet;
 using bench::ScratchFolder;
+using bench::Tally;
 using tiers::Breadth;
 using tiers::Finding;
 using tiers::Record;
 using tiers::Scope;
-using tiers::Tally;
 using tiers::Tier;
 using tiers::WriteMode;
 using Records = std::vector<Record>;

@@ -32,5 +32,30 @@ TEST(TiersDeadlinePool, AQueuedTaskExpiresInTimeAndTheRestRunByDeadline) {
   EXPECT_EQ(order, "ab");
 }
 
+TEST(TiersDeadlinePool, ATaskWaitsForTheChunkThatItNeedsWhileLaterOnesRun) {
+  const Key chunk{1};
+  absl::Notification running;
+  absl::Notification other_ran;
+  std::string order;
+  {
+    depot::DeadlinePool pool("test", 2);
+    const auto read = [&] {
+      running.Notify();
+      EXPECT_TRUE(other_ran.WaitForNotificationWithTimeout(absl::Minutes(1)));
+      order += 'a';
+    };
+    pool.Post({.deadline = absl::InfiniteFuture(), .run = read, .works_on = chunk});
+    running.WaitForNotification();
+    pool.Post({.deadline = absl::Now() + absl::Hours(1),
+               .run = [&] { order += 'b'; },
+               .needs = [&](const Key& key) { return key == chunk; }});
+    pool.Post({absl::InfiniteFuture(), [&] {
+                 order += 'c';
+                 other_ran.Notify();
+               }});
+  }
+  EXPECT_EQ(order, "cab");
+}
+
 }  // namespace
 }  // namespace kvdepot::test

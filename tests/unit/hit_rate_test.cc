@@ -13,8 +13,8 @@
 namespace kvdepot::test {
 namespace {
 
-using bench::HitRate;
-using bench::Trace;
+using replay::HitRate;
+using replay::Trace;
 
 // A list that each prompt enters tail first, so that its tail leaves first.
 double ListHitRate(const Trace& trace, size_t capacity) {
@@ -23,13 +23,13 @@ double ListHitRate(const Trace& trace, size_t capacity) {
   double hits = 0;
   for (const auto& [seconds, prompt] : trace) {
     for (size_t i = 0; i < prompt.size() && cached.contains(prompt[i]); ++i) ++hits;
-    for (const uint64_t id : bench::Prompt(prompt.rbegin(), prompt.rend())) {
+    for (const uint64_t id : replay::Prompt(prompt.rbegin(), prompt.rend())) {
       if (cached.contains(id)) order.erase(cached[id]);
       cached[id] = order.insert(order.end(), id);
     }
     for (; order.size() > capacity; order.pop_front()) cached.erase(order.front());
   }
-  return hits / bench::CountBlocks(trace);
+  return hits / replay::CountBlocks(trace);
 }
 
 TEST(TiersHitRate, LruEqualsAPlainList) {
@@ -138,7 +138,8 @@ TEST_P(TiersRealTrace, LruMatchesTheReferenceAndTheAdaptivePolicyHitsMore) {
   const auto path = std::filesystem::path(KVDEPOT_SOURCE_DIR) / "../shared/traces" / file;
   if (!exists(path)) GTEST_SKIP() << "needs " << path.lexically_normal();
   std::istringstream text(RunScript(R"(xz -dcf "$1")", {path}).output);
-  const Trace trace = Must(bench::ReadTrace(text, 512));
+  uint32_t block_tokens = 512;
+  const Trace trace = Must(replay::ReadTrace(text, block_tokens));
   const double lru = HitRate(trace, capacity, kLru);
   EXPECT_NEAR(lru, expected_lru, 0.003);
   EXPECT_GE(HitRate(trace, capacity, kAdaptive), least_ratio * lru);

@@ -2,7 +2,7 @@
 
 #include "kvdepot/keys.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "tests/support/checks.h"
 

@@ -8,7 +8,7 @@
 namespace kvdepot::test {
 namespace {
 
-using bench::Trace;
+using replay::Trace;
 
 constexpr size_t kPoolChunks = 1600;
 constexpr size_t kChunkBytes = 256;
@@ -29,8 +29,9 @@ class PretendEngine {
         memory_(pool_chunks * habits.ranks * kChunkBytes),
         cache_(allocator_, {.max_objects = max_objects, .clock = [this] { return now_; }}) {
     allocator_.AddSegment(memory_, 0);
-    for (uint8_t rank = 0; rank < habits.ranks; ++rank) {
-      spaces_.push_back({.id = {rank}, .object_bytes = kChunkBytes, .shard = rank});
+    for (uint32_t rank = 0; rank < habits.ranks; ++rank) {
+      spaces_.push_back(
+          {.id = {static_cast<uint8_t>(rank)}, .object_bytes = kChunkBytes, .shard = rank});
     }
   }
 
@@ -58,7 +59,7 @@ class PretendEngine {
     double hits = 0;
     for (const auto& [seconds, prompt] : trace) {
       now_ += 1'000'000'000;
-      const std::vector<Key> keys = bench::KeysOf(prompt);
+      const std::vector<Key> keys = replay::KeysOf(prompt);
       if (habits_.fetches) {
         cache::Writer(cache_, spaces_, {.keys = keys, .is_fetched = true}, 0)
             .Reserve(memory_.size(), [](size_t, uint32_t) { return false; });
@@ -76,7 +77,7 @@ class PretendEngine {
         }
       }
     }
-    return hits / bench::CountBlocks(trace);
+    return hits / replay::CountBlocks(trace);
   }
 
   const Habits habits_;
@@ -94,7 +95,7 @@ Trace QuestionAndFollowUp() {
 TEST(TiersPolicy, PartialStoresRanksAndRepeatedLookupsDoNotPassForReuse) {
   const Trace trace = QuestionAndFollowUp();
   const double plain = PretendEngine().Serve(trace);
-  EXPECT_GT(plain, 1.5 * bench::HitRate(trace, kPoolChunks, kLru));
+  EXPECT_GT(plain, 1.5 * replay::HitRate(trace, kPoolChunks, kLru));
   EXPECT_NEAR(PretendEngine({.chunks_per_store = 2}).Serve(trace), plain, 0.01);
   EXPECT_NEAR(PretendEngine({.ranks = 4, .chunks_per_store = 4}).Serve(trace), plain, 0.01);
   EXPECT_NEAR(PretendEngine({.lookups = 3}).Serve(trace), plain, 0.001);
@@ -224,9 +225,9 @@ TEST(TiersPolicy, ItKnowsANextTurnFromABranchAndFromAnotherTenantsPrompt) {
   const auto turn_of = [](cache::Kind kind) {
     return ValueOf(cache::Trait::kTurn, (kind - 1) % cache::kCombinations);
   };
-  const auto last_turn = [&](uint64_t scope, const bench::Prompt& prompt) {
-    const std::vector<Key> keys = bench::KeysOf(prompt);
-    policy->OnLookup(scope, keys, {}, ++now);
+  const auto last_turn = [&](uint64_t scope, const replay::Prompt& prompt, uint64_t session = 0) {
+    const std::vector<Key> keys = replay::KeysOf(prompt);
+    policy->OnLookup(scope, keys, {.session = session}, ++now);
     return turn_of(policy->OnStore(scope, nullptr, keys, ++now).back());
   };
   EXPECT_EQ(last_turn(1, {1, 2}), 0);
@@ -238,8 +239,15 @@ TEST(TiersPolicy, ItKnowsANextTurnFromABranchAndFromAnotherTenantsPrompt) {
   EXPECT_EQ(last_turn(2, {9, 9, 9, 9, 9}), 1);
 
   // What the engine generates belongs to the turn.
-  const std::vector<Key> keys = bench::KeysOf({4, 7});
+  const std::vector<Key> keys = replay::KeysOf({4, 7});
   EXPECT_EQ(turn_of(policy->OnStore(1, &keys[0], std::span(keys).last(1), ++now)[0]), 2);
+
+  // A session goes on though its prompt's end is rewritten, or the engine holds all that was seen.
+  EXPECT_EQ(last_turn(1, {20, 21}, 7), 0);
+  EXPECT_EQ(last_turn(1, {20, 22, 23}, 7), 1);
+  EXPECT_EQ(last_turn(1, {24, 25}, 7), 2);
+  EXPECT_EQ(last_turn(1, {20, 26}, 8), 0);
+  EXPECT_EQ(last_turn(2, {20, 27}, 7), 0);
 }
 
 TEST(TiersPolicy, AFetchFromALowerTierIsNoUseOfItsOwn) {
@@ -253,11 +261,11 @@ TEST(TiersPolicy, TheHistoryIsBoundedAndGrowsWithWhatIsHeld) {
   for (const size_t held : {size_t{100}, 2 * kLeast}) {
     const auto history = std::make_unique<cache::History>();
     for (uint64_t id = 1; id <= 3 * kLeast; id += 4) {
-      history->OnRequest(bench::KeysOf({id, id + 1, id + 2, id + 3}), {.held = held}, 1000 * id);
+      history->OnRequest(replay::KeysOf({id, id + 1, id + 2, id + 3}), {.held = held}, 1000 * id);
     }
     EXPECT_EQ(history->marks(), std::max(kLeast, held) + 4);
-    EXPECT_FALSE(history->HasMark(bench::KeysOf({1})[0]));
-    EXPECT_EQ(history->HasMark(bench::KeysOf({3 * kLeast / 2})[0]), held > kLeast);
+    EXPECT_FALSE(history->HasMark(replay::KeysOf({1})[0]));
+    EXPECT_EQ(history->HasMark(replay::KeysOf({3 * kLeast / 2})[0]), held > kLeast);
   }
 }
 

@@ -33,6 +33,18 @@ TEST(CliSettings, SizesAreReadAsPeopleWriteThem) {
   }
 }
 
+TEST(CliSettings, DurationsMayHaveDaysAndWeeks) {
+  for (const char* text : {"7d", "7 days", "1w", "6d24h", "0.5w3.5d", "168 hours", "10080min"}) {
+    EXPECT_EQ(Must(ParseDuration(text)), absl::Hours(168)) << text;
+  }
+  for (const char* text : {"d", "7", "0d", "-1d", "1d-1h", "7dd", "1h1d", "7 daze"}) {
+    EXPECT_THAT(ParseDuration(text), FailsWith(StatusCode::kInvalidArgument, "or 7d")) << text;
+  }
+  EXPECT_EQ(ValuesOf(Must(Parse(
+                "cluster.expiry: 7d # no\u00A0harm\ncluster.user: 'a\u00A0b'")))["cluster.expiry"],
+            "168h");
+}
+
 TEST(CliSettings, ThePoolMayBeAShareOfTheMemory) {
   const auto limit = static_cast<double>(memory::FindHostLimit().bytes);
   const auto bytes_of = [](const absl::StatusOr<config::Settings>& settings) {
@@ -118,7 +130,15 @@ TEST(CliSettings, AMistakeIsRefusedWithItsLineAndTheFix) {
       {"transfer.path: fast", "not auto, direct or staged"},
       {"transfer.cpu_threads: 0", "from 1 to 256"},
       {"gpu_pool.reserve: [0]", "nvidia-smi -L"},
-      {"host_pool:\u00A0\n  size: 1G", "no-break spaces"},
+      {"host_pool:\u00A0\n  size: 1G", "line 1: it has a no-break space"},
+      {"# \u00A0\nhost_pool:\n\u00A0 size: 1G", "line 3: it has a no-break space"},
+      {"host_pool.path: /dev/shm/kv\u202F # trailing", "line 1: it has a no-break space"},
+      {"lease_time: 1\u200Bs", "a zero-width space"},
+      {"disk: {path: $HOME/kv, size: 1G}", "has a $ variable"},
+      {"host_pool.path: /dev/shm/${USER}", "write the whole path"},
+      {"socket: ~kvdepot/kv.sock", "starts with ~"},
+      {"max_age: 500ms", "give from 1s"},
+      {"tenants: {a: {disk_quota: 1G}}", "set disk.path too"},
       {"disk.daily_writes: 3", "with its unit"},
       {"socket: [a", "not valid YAML"},
       {"{lease_time: 1s}\n,", "line 2: this is not valid YAML"},

@@ -39,6 +39,8 @@ std::vector<Addresses> AddressesOf(const std::vector<Place>& places) {
   return addresses;
 }
 
+std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 // A client that can be closed while other threads are calling it. Its methods need the GIL.
 class ClosableClient {
  public:
@@ -83,8 +85,9 @@ Operation Load(const ClosableClient& self, const std::vector<nb::bytes>& key_lis
 Operation Store(const ClosableClient& self, const std::vector<nb::bytes>& key_list,
                 const std::vector<Place>& places, uint32_t first_chunk, uint32_t keys_from,
                 bool ends_request, const std::vector<Operation>& depends_on,
-                std::optional<uintptr_t> after, Milliseconds timeout) {
+                std::optional<uintptr_t> after, Milliseconds timeout, const nb::bytes& salt_bytes) {
   const std::vector<Key> keys = KeysOf(key_list);
+  const std::string salt = TextOf(salt_bytes);
   return self.Use([&](Client& client) {
     return client.Store({.keys = keys,
                          .first_chunk = first_chunk,
@@ -93,8 +96,24 @@ Operation Store(const ClosableClient& self, const std::vector<nb::bytes>& key_li
                          .depends_on = depends_on,
                          .after = StreamOf(after),
                          .timeout = timeout,
-                         .keys_from = keys_from});
+                         .keys_from = keys_from,
+                         .salt = salt});
   });
+}
+
+Lookup StartLookup(const ClosableClient& self, const std::vector<nb::bytes>& key_list,
+                   bool second_try, double prefill_tokens_per_second, const nb::bytes& session,
+                   uint32_t prefills, const nb::bytes& salt, const nb::bytes& request_id,
+                   uint32_t first_chunk, const std::vector<nb::bytes>& parent,
+                   const nb::bytes& prompt_id, LookupRanks ranks) {
+  const std::vector<Key> keys = KeysOf(key_list);
+  LookupOptions options{second_try,        prefill_tokens_per_second,
+                        TextOf(session),   prefills,
+                        TextOf(salt),      TextOf(request_id),
+                        first_chunk,       std::nullopt,
+                        TextOf(prompt_id), ranks};
+  for (const Key& key : KeysOf(parent)) options.parent = key;
+  return self.Use([&](Client& client) { return client.Lookup(keys, options).share(); });
 }
 
 void BindLayout(nb::module_& module) {
@@ -110,10 +129,11 @@ void BindLayout(nb::module_& module) {
         new (self) Tensor{PointerTo<void>(address), std::move(axes)};
       });
   nb::class_<DataType>(module, "DataType").def(nb::init<std::string, uint32_t>());
+  nb::class_<Heads>(module, "Heads").def(nb::init<uint32_t, uint32_t>());
   using Optional = std::optional<uint32_t>;
   nb::class_<Layer>(module, "Layer")
       .def(nb::init<std::string, DataType, std::vector<Tensor>, Optional, bool, uint32_t, uint32_t,
-                    Optional>());
+                    Optional, std::optional<Heads>>());
   nb::class_<EngineGroup>(module, "EngineGroup")
       .def(nb::init<std::vector<uint32_t>, uint32_t, Optional>());
   nb::class_<Layout>(module, "Layout")
@@ -141,17 +161,25 @@ void BindOptions(nb::module_& module) {
       .def_rw("token", &ClientOptions::token)
       .def_rw("instance", &ClientOptions::instance)
       .def_rw("rank", &ClientOptions::rank)
+      .def_rw("instance_ranks", &ClientOptions::instance_ranks)
       .def_rw("chunk_tokens", &ClientOptions::chunk_tokens)
       .def_rw("layout", &ClientOptions::layout)
       .def_rw("host_memory", &ClientOptions::host_memory)
       .def_rw("lookup_timeout", &ClientOptions::lookup_timeout)
+      .def_rw("fetch_timeout", &ClientOptions::fetch_timeout)
       .def_rw("reserve_gpu", &ClientOptions::reserve_gpu)
+      .def_rw("display_name", &ClientOptions::display_name)
+      .def_rw("key_options", &ClientOptions::key_options)
       .def("add_slot_buffer", [](ClientOptions& self, uintptr_t address, size_t slots) {
         self.slot_buffers.emplace_back(PointerTo<int64_t>(address), slots);
       });
 }
 
 void BindResults(nb::module_& module) {
+  nb::enum_<LookupRanks>(module, "LookupRanks")
+      .value("all", LookupRanks::kAll)
+      .value("local", LookupRanks::kLocal)
+      .value("own", LookupRanks::kOwn);
   nb::class_<Lookup>(module, "Lookup")
       .def(
           "wait_for",
@@ -161,7 +189,9 @@ void BindResults(nb::module_& module) {
           ReleaseGil())
       .def("result", [](const Lookup& self) {
         const Hit hit = WithoutGil([&] { return self.get(); });
-        return nb::make_tuple(hit.chunks, hit.lease, ErrorOf(hit.status), hit.shared_chunks);
+        return nb::make_tuple(hit.chunks, hit.lease, ErrorOf(hit.status), hit.shared_chunks,
+                              hit.disk_chunks, hit.cluster_chunks, hit.lengths, hit.remote_ranks,
+                              nb::bytes(hit.places.data(), hit.places.size()));
       });
   nb::class_<Operation>(module, "Operation")
       .def("wait_for", &Operation::WaitFor, ReleaseGil())
@@ -215,11 +245,34 @@ void BindClient(nb::module_& module) {
              return nb::make_tuple(info->host_pool_bytes, info->gpu_bytes, info->codec,
                                    info->has_lower_tiers);
            })
-      .def("lookup",
-           [](const ClosableClient& self, const std::vector<nb::bytes>& key_list, bool second_try) {
+      .def("lookup", StartLookup)
+      .def("retain",
+           [](const ClosableClient& self, const nb::bytes& name_bytes,
+              const std::vector<nb::bytes>& key_list, Milliseconds time) {
+             const std::string name = TextOf(name_bytes);
              const std::vector<Key> keys = KeysOf(key_list);
              return self.Use(
-                 [&](Client& client) { return client.Lookup(keys, second_try).share(); });
+                 [&](Client& client) { return client.Retain(name, keys, time).share(); });
+           })
+      .def("release_retained",
+           [](const ClosableClient& self, const nb::bytes& name_bytes) {
+             const std::string name = TextOf(name_bytes);
+             return self.Use([&](Client& client) { return client.ReleaseRetained(name).share(); });
+           })
+      .def("prefetch",
+           [](const ClosableClient& self, const std::vector<nb::bytes>& key_list,
+              const nb::bytes& salt_bytes) {
+             const std::string salt = TextOf(salt_bytes);
+             const std::vector<Key> keys = KeysOf(key_list);
+             return self.Use([&](Client& client) { return client.Prefetch(keys, salt).share(); });
+           })
+      .def("locate",
+           [](const ClosableClient& self, const std::vector<nb::bytes>& key_list,
+              const std::vector<nb::bytes>& salt_list) {
+             std::vector<std::string> salts(salt_list.size());
+             std::ranges::transform(salt_list, salts.begin(), TextOf);
+             const std::vector<Key> keys = KeysOf(key_list);
+             return self.Use([&](Client& client) { return client.Locate(keys, salts).share(); });
            })
       .def("release",
            [](const ClosableClient& self, uint64_t lease) {

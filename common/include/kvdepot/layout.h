@@ -46,6 +46,14 @@ struct DataType {
   uint32_t bytes = 0;  // 1, 2 or 4.
 };
 
+// Which of a layer's KV heads a rank holds: as many as its head axis has, or one if it has none.
+struct Heads {
+  uint32_t first = 0;
+  uint32_t total = 0;  // In the whole model. It is 1 for MLA.
+
+  bool operator==(const Heads&) const = default;
+};
+
 struct Layer {
   std::string name;
   DataType dtype;
@@ -55,6 +63,7 @@ struct Layer {
   uint32_t pages_per_block = 1;
   uint32_t tokens_per_slot = 1;
   std::optional<uint32_t> replica_of;  // The lowest rank that holds the same bytes.
+  std::optional<Heads> heads;          // Stores each head apart, for any rank that holds it.
 };
 
 // Layers that share one space of block ids in the engine.

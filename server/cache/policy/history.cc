@@ -62,18 +62,17 @@ History::Request History::OnRequest(std::span<const Key> keys, const Policy::Fou
   }
   CompareWithLru(matches, found);
 
-  // A prompt that goes on where another ended is its next turn. One that branches off starts anew.
   const size_t known = matches.empty() ? 0 : matches.back().end;
   const size_t new_chunks = keys.size() - std::max(known, found.hit);
   size_t turn = 0;
   double gap = 1;
-  if (known > 0 && At(matches.back().number).ends_prompt) {
-    const Mark& last = At(matches.back().number);
-    turn = last.turn + 1;
+  if (const std::optional<Turn> last = TurnBefore(matches, found.session)) {
+    turn = last->number + 1;
     gaps_ = std::min(gaps_ + 1, kAveragedGaps);
-    usual_log_gap_ += std::log(Relative(now - last.time)) / gaps_;
-    gap = Relative(now - last.time);
+    usual_log_gap_ += std::log(Relative(now - last->time)) / gaps_;
+    gap = Relative(now - last->time);
   }
+  if (found.session != 0) sessions_.Put(found.session, {turn, now});
   const Traits own = TraitsOf(turn, new_chunks, gap);
 
   Request request;
@@ -98,6 +97,16 @@ History::Request History::OnRequest(std::span<const Key> keys, const Policy::Fou
   }
   request.traits = marker.Finish(turn, own, *this);
   return request;
+}
+
+// A prompt that goes on where another ended is its next turn. One that branches off starts anew,
+// unless the engine says that it belongs to a conversation.
+std::optional<History::Turn> History::TurnBefore(std::span<const Match> matches, uint64_t session) {
+  if (!matches.empty() && At(matches.back().number).ends_prompt) {
+    return Turn{At(matches.back().number).turn, At(matches.back().number).time};
+  }
+  const Turn* const last = session != 0 ? sessions_.Find(session) : nullptr;
+  return last != nullptr ? std::optional(*last) : std::nullopt;
 }
 
 Traits History::OnNewPrompt(std::span<const Key> keys, Time now) {

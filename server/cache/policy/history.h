@@ -1,8 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 
 #include "server/cache/object_table.h"
+#include "server/cache/policy/recent_map.h"
 #include "server/cache/policy/reuse_model.h"
 
 namespace kvdepot::cache {
@@ -69,11 +71,18 @@ class History {
     Number number;
   };
 
+  struct Turn {
+    size_t number;
+    Time time;
+  };
+
   Mark& At(Number number) { return marks_[number - first_]; }
   Number end() const { return first_ + marks_.size(); }
 
   // Moves the marks on to the bins of their ages, and forgets the oldest ones.
   void Age(Time now);
+  // The request that this one follows in its conversation.
+  std::optional<Turn> TurnBefore(std::span<const Match> matches, uint64_t session);
   void CompareWithLru(std::span<const Match> matches, const Policy::Found& found);
   // Returns the gap divided by the usual one.
   double Relative(Time gap) const;
@@ -86,6 +95,7 @@ class History {
   ObjectTable<Entry> entries_;
   std::array<Number, ReuseModel::kBins> next_to_enter_{};  // For each bin.
 
+  RecentMap<Turn> sessions_;  // The last turn of each.
   size_t held_ = 0;
   double usual_log_gap_ = 0;
   double gaps_ = 0;

@@ -23,11 +23,12 @@ class Policy {
  public:
   enum class Name { kAdaptive, kLru };
 
-  // What the cache has for a lookup, in chunks.
+  // What the cache has for a lookup, in chunks, and whose lookup it is.
   struct Found {
     size_t hit = 0;
-    size_t host_hit = 0;  // Without a lower tier's help, and even if it lacks a window or a state.
-    size_t held = 0;      // Of all the scope's prompts.
+    size_t host_hit = 0;   // Without a lower tier's help, and even if it lacks a window or a state.
+    size_t held = 0;       // Of all the scope's prompts.
+    uint64_t session = 0;  // 0 if the engine names none.
   };
   // What a store has added.
   struct Shares {

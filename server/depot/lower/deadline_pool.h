@@ -1,23 +1,30 @@
 #pragma once
 
+#include <absl/synchronization/mutex.h>
 #include <absl/time/time.h>
 
 #include <functional>
+#include <list>
 #include <map>
+#include <thread>
+#include <vector>
 
-#include "common/thread_pool.h"
+#include "kvdepot/key.h"
 
 namespace kvdepot::depot {
 
 // A thread pool whose tasks keep their deadlines while they are queued. The earliest deadline goes
-// first. The destructor lets all tasks end. Thread-safe.
+// first, unless that task needs a chunk on which another is working. The destructor lets all tasks
+// end. Thread-safe.
 class DeadlinePool {
  public:
-  // Exactly one of the two functions is called.
+  // Exactly one of the first two functions is called.
   struct Task {
     absl::Time deadline;
     std::function<void()> run;
-    std::function<void()> expire;  // At the deadline, if no thread was free. It must be quick.
+    std::function<void()> expire;  // At the deadline, if it could not start. It must be quick.
+    std::function<bool(const Key&)> needs = [](const Key& /*chunk*/) { return false; };
+    Key works_on{};
   };
 
   DeadlinePool(const char* name, size_t threads);
@@ -26,16 +33,19 @@ class DeadlinePool {
   void Post(Task task);
 
  private:
-  void RunFirst();
+  void RunTasks();
   void ExpireTasks();
+  bool HasEnded() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ && queued_.empty() && running_.empty();
+  }
 
   absl::Mutex mutex_;
   absl::CondVar changed_;
   std::multimap<absl::Time, Task> queued_ ABSL_GUARDED_BY(mutex_);
+  std::list<Key> running_ ABSL_GUARDED_BY(mutex_);  // What each running task works on.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  ThreadPool threads_;
-  std::jthread timer_;
+  std::vector<std::jthread> threads_;  // Last, so that they are joined first.
 };
 
 }  // namespace kvdepot::depot

@@ -12,17 +12,31 @@ namespace {
 // A tier that is down fails sooner, by its own timeout.
 constexpr absl::Duration kLongestQuestion = absl::Seconds(5);
 constexpr absl::Duration kLongestPurge = absl::Seconds(30);
+constexpr absl::Duration kPurgeStands = absl::Seconds(4);
+// Less, since the tier repeats a refusal for a moment without trying again.
+constexpr absl::Duration kLongestOutOfTouch = absl::Milliseconds(3500);
 
-Key TenantId(const std::string& tenant) {
-  return Hasher().Add("kvdepot tenant 1").Add(tenant).Finish();
+// It runs on while the machine sleeps, and nobody sets it.
+absl::Duration SinceBoot() {
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  return absl::DurationFromTimespec(now);
 }
 
 }  // namespace
 
-std::optional<Generations::Stamp> Generations::Find(const Key& name_space) const {
+std::optional<Generations::Stamp> Generations::Find(const Key& name_space, uint32_t salt) const {
   const absl::MutexLock lock(&mutex_);
   const auto found = entries_.find(name_space);
-  return !up_ || found == entries_.end() ? std::nullopt : found->second.stamp;
+  if (!up_ || found == entries_.end()) return std::nullopt;
+  const Entry& entry = found->second;
+  std::optional<Stamp> stamp = entry.stamp;
+  if (!stamp) return stamp;
+  const PurgeLog::Rekeying rekeying = log_.RekeyingOf({entry.scope, entry.model_ids, salt});
+  stamp->mask = rekeying.mask;
+  stamp->since_epoch = std::max(stamp->since_epoch, rekeying.since_epoch);
+  stamp->oldest = cache_.OldestOf(entry.tenant);
+  return stamp;
 }
 
 void Generations::MarkDown(const absl::Status& cause) {
@@ -32,68 +46,103 @@ void Generations::MarkDown(const absl::Status& cause) {
 }
 
 void Generations::Follow(const std::shared_ptr<const Account>& account) {
-  const tiers::Scope scope{TenantId(account->tenant), account->id};
+  const tiers::Scope scope{account->tenant_id, account->id};
   {
     const absl::MutexLock lock(&mutex_);
     Entry& entry = entries_[account->id];
     if (!entry.account.expired()) return;
-    entry = {account, scope};
+    entry = {account,           scope, {}, {}, cache_.NewEpoch(), SinceBoot(), account->tenant,
+             account->model_ids};
   }
   if (!up_) return;
   const absl::MutexLock lock(&io_mutex_);
   Learn({scope}).IgnoreError();
 }
 
-absl::Status Generations::Refresh() {
+absl::Status Generations::Refresh(const absl::Status& log_read) {
   const absl::MutexLock lock(&io_mutex_);
   KVD_RETURN_IF_ERROR(Learn(OpenScopes()));
+  if (!log_read.ok()) {
+    MarkDown(log_read);
+    return log_read;
+  }
   if (!up_.exchange(true)) spdlog::info("the {} tier answers again", tier_.GetReport().name);
   return absl::OkStatus();
 }
 
-absl::Status Generations::Purge(const Selection& selection) {
+absl::StatusOr<Generations::Witness> Generations::Purge(const std::set<PurgeTarget>& targets) {
   const absl::MutexLock io_lock(&io_mutex_);
   {
     // Should the tier not tell us the new generations, the old ones must still not be used.
     const absl::MutexLock lock(&mutex_);
     for (auto& [id, entry] : entries_) {
-      const std::shared_ptr<const Account> account = entry.account.lock();
-      if (account && selection.Covers(account->tenant, id)) entry.stamp.reset();
+      if (!PurgeSubject{entry.scope}.IsIn(targets)) continue;
+      entry.stamp.reset();
+      entry.in_touch.reset();
     }
   }
-  absl::Status status = PurgeTier(selection);
+  absl::StatusOr<Witness> witness = ReadWitness();
+  const absl::Status status = PurgeTier(targets);
   Learn(OpenScopes()).IgnoreError();
+  KVD_RETURN_IF_ERROR(status);
+  return witness;
+}
+
+absl::Status Generations::Confirm(const Witness& witness) {
+  absl::SleepFor(kPurgeStands);
+  KVD_ASSIGN_OR_RETURN(const Witness now, ReadWitness());
+  if (now == witness) return absl::OkStatus();
+  return absl::AbortedError("it lost its keys before all daemons had seen the purge");
+}
+
+absl::StatusOr<Generations::Witness> Generations::ReadWitness() {
+  const tiers::Scope nobodys;  // No purge renews the token of its namespace.
+  KVD_ASSIGN_OR_RETURN(const std::vector<tiers::Lineage> lineages,
+                       tier_.LineagesOf({&nobodys, 1}, absl::Now() + kLongestQuestion));
+  return lineages.front().tokens.back();
+}
+
+absl::Status Generations::PurgeTier(const std::set<PurgeTarget>& targets) {
+  absl::Status status;
+  for (const PurgeTarget& target : targets) {
+    if (!target.has_token()) continue;
+    tiers::Breadth breadth = tiers::Breadth::kNamespace;
+    if (target.kind == PurgeTarget::kAll) {
+      breadth = target.tenant == Key{} ? tiers::Breadth::kEverything : tiers::Breadth::kTenant;
+    }
+    // After a failure, the others still take effect in memory, but nobody waits for them.
+    const absl::Time deadline = absl::Now() + (status.ok() ? kLongestPurge : absl::Seconds(1));
+    status.Update(tier_.Purge(breadth, {target.tenant, target.id}, deadline));
+  }
   return status;
 }
 
-absl::Status Generations::PurgeTier(const Selection& selection) {
-  const absl::Time deadline = absl::Now() + kLongestPurge;
-  if (!selection.namespaces) {
-    return selection.tenant
-               ? tier_.Purge(tiers::Breadth::kTenant, {TenantId(*selection.tenant)}, deadline)
-               : tier_.Purge(tiers::Breadth::kEverything, {}, deadline);
-  }
-  for (const auto& [id, tenant] : *selection.namespaces) {
-    KVD_RETURN_IF_ERROR(tier_.Purge(tiers::Breadth::kNamespace, {TenantId(tenant), id}, deadline));
-  }
-  return absl::OkStatus();
-}
-
 absl::Status Generations::Learn(const std::vector<tiers::Scope>& scopes) {
-  const auto generations = tier_.GenerationsOf(scopes, absl::Now() + kLongestQuestion);
-  if (!generations.ok()) {
-    MarkDown(generations.status());
-    return generations.status();
-  }
+  const absl::Duration asked = SinceBoot();
+  const auto lineages = tier_.LineagesOf(scopes, absl::Now() + kLongestQuestion);
+  const absl::Duration answered = SinceBoot();
+  if (!lineages.ok()) MarkDown(lineages.status());
+
   const absl::MutexLock lock(&mutex_);
   for (size_t i = 0; i < scopes.size(); ++i) {
-    const auto entry = entries_.find(scopes[i].name_space);
-    if (entry == entries_.end()) continue;
-    std::optional<Stamp>& stamp = entry->second.stamp;
-    if (stamp && stamp->generation == (*generations)[i]) continue;
-    stamp = {scopes[i], (*generations)[i], cache_.NewEpoch()};
+    const auto found = entries_.find(scopes[i].name_space);
+    if (found == entries_.end()) continue;
+    Entry& entry = found->second;
+    const bool in_touch = entry.in_touch && answered - *entry.in_touch <= kLongestOutOfTouch;
+    if (!lineages.ok()) {
+      if (in_touch && tiers::IsConnectionRefused(lineages.status())) entry.in_touch = asked;
+      continue;
+    }
+    const tiers::Lineage& lineage = (*lineages)[i];
+    const bool is_same = entry.stamp && entry.stamp->generation == lineage.generation;
+    if (!is_same && !(in_touch && lineage.FollowsLossOf(entry.lineage))) {
+      entry.since_epoch = cache_.NewEpoch();
+    }
+    entry.stamp = {scopes[i], lineage.generation, entry.since_epoch};
+    entry.lineage = lineage;
+    entry.in_touch = asked;
   }
-  return absl::OkStatus();
+  return lineages.status();
 }
 
 std::vector<tiers::Scope> Generations::OpenScopes() {

@@ -7,71 +7,67 @@
 namespace kvdepot::depot {
 namespace {
 
-constexpr absl::Duration kRefreshPeriod = absl::Seconds(1);
 constexpr absl::Duration kLongestWrite = absl::Seconds(10);
-constexpr absl::Duration kLongestWait = absl::Milliseconds(250);
-constexpr size_t kObjectsInABatch = 1024;
+constexpr absl::Duration kLongestWait = absl::Milliseconds(20);
 
 }  // namespace
 
 LowerTier::LowerTier(std::unique_ptr<tiers::Tier> tier, bool shared, cache::Cache& cache,
-                     uint64_t batch_bytes)
+                     const PurgeLog& log, uint64_t batch_bytes)
     : tier_(std::move(tier)),
       shared_(shared),
-      cache_(cache),
-      batch_bytes_(batch_bytes),
-      generations_(*tier_, cache),
+      generations_(*tier_, cache, log),
       offers_(cache.offers()),
-      thread_([this] { Run(); }) {}
+      writer_(*tier_, generations_, cache, shared, batch_bytes),
+      write_thread_([this] { WriteBehind(); }) {}
 
-void LowerTier::Run() {
+std::vector<bool> LowerTier::Read(std::span<const tiers::Record> records, absl::Time deadline) {
+  read_rate_.Begin(absl::Now());
+  std::vector<bool> found = tier_->Read(records, deadline);
+  uint64_t bytes = 0;
+  for (size_t i = 0; i < records.size(); ++i) bytes += found[i] ? records[i].bytes : 0;
+  read_rate_.End(bytes, absl::Now());
+  return found;
+}
+
+void LowerTier::WriteBehind() {
   NameThread("write-behind");
-  cache::EventFeed::Batch batch;
-  std::span<const cache::Event> left;
-  for (absl::Time next_refresh = absl::InfinitePast(); !stopping_;) {
-    if (absl::Now() >= next_refresh) {
-      generations_.Refresh().IgnoreError();
-      next_refresh = absl::Now() + kRefreshPeriod;
+  while (!stopping_.HasBeenNotified()) {
+    if (flushes_ > 0) {
+      absl::SleepFor(kLongestWait);
+      continue;
     }
-    if (left.empty()) {
-      batch = offers_.Next(kObjectsInABatch, kLongestWait);
-      left = batch.events;
-      unwritten_ += batch.lost;
-    } else {
-      unwritten_ += WriteBatch(left, tiers::WriteMode::kBehind, absl::Now() + kLongestWrite).failed;
-    }
+    const absl::MutexLock lock(&writer_mutex_);
+    TakeOffers(writer_.idle() ? kLongestWait : absl::ZeroDuration());
+    if (writer_.idle()) continue;
+    writer_.WriteBatch(absl::Now() + kLongestWrite);
+    PublishCounts();
   }
 }
 
-tiers::Tally LowerTier::WriteBatch(std::span<const cache::Event>& events, tiers::WriteMode mode,
-                                   absl::Time deadline) {
-  const cache::Pins objects =
-      cache_.Peek(events.first(std::min(events.size(), kObjectsInABatch)), batch_bytes_);
-  events = events.subspan(objects.size());
-
-  size_t unstamped = 0;
-  std::vector<tiers::Record> records;
-  for (size_t i = 0; i < objects.size(); ++i) {
-    const cache::Object* const object = objects[i];
-    // What our own disk had may be from before another daemon's purge.
-    if (object == nullptr || (shared_ && object->is_private())) continue;
-    const cache::Space& space = object->shelf().space;
-    const std::optional<Generations::Stamp> stamp = generations_.Find(space.name_space);
-    if (!stamp) {
-      ++unstamped;
-    } else if (stamp->Admits(*object)) {
-      while (object->gpu_only()) absl::SleepFor(absl::Microseconds(200));
-      records.push_back(stamp->RecordOf(space, object->key(), object->coded(), &object->bytes()));
-    }
+void LowerTier::TakeOffers(absl::Duration wait) {
+  // In pieces, since the cache waits for the feed while one is copied.
+  constexpr size_t kAtOnce = 1024;
+  for (size_t taken = 0; taken < cache::EventFeed::kCapacity; taken += kAtOnce) {
+    const cache::EventFeed::Batch offers = offers_.Next(kAtOnce, std::exchange(wait, {}));
+    writer_.Offer(offers);
+    if (offers.events.size() < kAtOnce) break;
   }
-  tiers::Tally tally = records.empty() ? tiers::Tally() : tier_->Write(records, mode, deadline);
-  tally.failed += unstamped;
-  return tally;
+  PublishCounts();
+}
+
+void LowerTier::PublishCounts() {
+  const WriteCounts counts = writer_.counts();
+  const absl::MutexLock lock(&counts_mutex_);
+  counts_ = counts;
 }
 
 LowerTier::Report LowerTier::GetReport() const {
-  Report report{tier_->GetReport(), hit_tokens_};
-  report.dropped_writes += unwritten_;
+  Report report{tier_->GetReport(), hit_tokens_, read_rate_.last()};
+  {
+    const absl::MutexLock lock(&counts_mutex_);
+    report.writes = counts_;
+  }
   report.reachable = report.reachable && generations_.up();
   return report;
 }

@@ -3,17 +3,12 @@
 #include <absl/time/clock.h>
 
 #include "common/status.h"
-#include "server/cache/sweep.h"
 
 namespace kvdepot::depot {
 namespace {
 
 constexpr size_t kMostObjectsInFetches = size_t{1} << 20;
-
-// Its own code would tell an operator's client that the daemon is gone, or has timed out.
-absl::Status TierFailure(const LowerTier& tier, const std::string& cause) {
-  return absl::AbortedError(fmt::format("the {} tier: {}", tier.GetReport().name, cause));
-}
+constexpr const char* kPurgeAgain = "; the others are purged, so purge again";
 
 }  // namespace
 
@@ -21,12 +16,18 @@ absl::Status LowerTiers::Open(const Options& options) {
   const auto add = [&](const char* name, absl::StatusOr<std::unique_ptr<tiers::Tier>> tier,
                        bool shared) {
     if (!tier.ok()) return Within(name, tier.status());
+    if (const auto& [key, plain_records] = options.encryption; !key.empty()) {
+      using enum tiers::EncryptionOptions::PlainRecords;
+      const bool reads_plain = plain_records == kAll || (plain_records == kDisk && !shared);
+      tier = tiers::Encrypted(*std::move(tier), key, reads_plain);
+    }
     const uint64_t batch_bytes = std::min(options.host_pool_bytes / 16, 64 * kMiB);
-    tiers_.push_back(std::make_unique<LowerTier>(*std::move(tier), shared, cache_, batch_bytes));
+    tiers_.push_back(
+        std::make_unique<LowerTier>(*std::move(tier), shared, cache_, log_, batch_bytes));
     return absl::OkStatus();
   };
   if (options.has_disk())
-    KVD_RETURN_IF_ERROR(add("disk", tiers::OpenDisk(options.disk), /*shared=*/false));
+    KVD_RETURN_IF_ERROR(add("disk", tiers::OpenDisks(options.disk_folders()), /*shared=*/false));
   if (options.has_cluster()) {
     KVD_RETURN_IF_ERROR(add("cluster", tiers::OpenCluster(options.cluster), /*shared=*/true));
   }
@@ -40,60 +41,102 @@ void LowerTiers::Follow(const std::shared_ptr<const Account>& account) {
   for (const std::unique_ptr<LowerTier>& tier : tiers_) tier->generations().Follow(account);
 }
 
-void LowerTiers::Prefetch(Fetch::Request request, std::function<void(const Fetch&)> done) {
-  const auto fetch = std::make_shared<Fetch>(cache_, tiers_, std::move(request));
-  auto finish = [this, fetch, done = std::move(done)] {
-    objects_in_fetches_ -= fetch->objects();
-    done(*fetch);
-  };
-  const size_t objects = objects_in_fetches_ += fetch->objects();
-  if (objects > kMostObjectsInFetches || !fetch->Survey()) return finish();
-  const auto read = [fetch, finish] {
-    fetch->Read();
-    finish();
-  };
-  const auto locate = [this, fetch, read, finish] {
-    fetch->Locate() ? readers_->Post({fetch->deadline(), read, finish}) : finish();
-  };
-  locators_->Post({fetch->deadline(), locate, finish});
+struct LowerTiers::Job {
+  Job(LowerTiers& owner, Fetch::Request request, FetchCallback callback)
+      : fetch(owner.cache_, owner.tiers_, std::move(request)), done(std::move(callback)) {}
+
+  Fetch fetch;
+  const FetchCallback done;
+};
+
+void LowerTiers::StartFetch(Fetch::Request request, FetchCallback done) {
+  // Hints leave room for lookups.
+  const size_t most = request.is_hint ? kMostObjectsInFetches / 2 : kMostObjectsInFetches;
+  const auto job = std::make_shared<Job>(*this, std::move(request), std::move(done));
+  const size_t objects = objects_in_fetches_ += job->fetch.objects();
+  if (objects > most) job->fetch.Abandon(Abandoned::kBusy);
+  if (objects > most || !job->fetch.Survey()) return Finish(*job);
+  locators_->Post({job->fetch.deadline(), [this, job] { ReadOn(job, job->fetch.Locate()); },
+                   [this, job] { Expire(*job); }});
 }
 
-absl::Status LowerTiers::Flush(const Progress& progress, absl::Time deadline) {
-  std::vector<cache::Event> objects;
-  cache::Sweep sweep(
-      cache_, [this](const cache::Space& /*space*/) { return !empty(); },
-      cache::Sweep::Action::kList);
-  while (!sweep.done()) std::ranges::move(sweep.Step(), std::back_inserter(objects));
-  std::ranges::sort(objects, {}, &cache::Event::position);
+// Fetches of one prefix merge here: while one reads a batch, those that need the same wait, and
+// then find it in the host pool.
+void LowerTiers::ReadOn(const std::shared_ptr<Job>& job, bool has_more) {
+  if (!has_more) return Finish(*job);
+  readers_->Post({.deadline = job->fetch.deadline(),
+                  .run = [this, job] { ReadOn(job, job->fetch.ReadBatch()); },
+                  .expire = [this, job] { Expire(*job); },
+                  .needs = [job](const Key& chunk) { return job->fetch.Needs(chunk); },
+                  .works_on = job->fetch.next_key()});
+}
 
-  absl::Status status;
-  Milestone milestone{.total_objects = objects.size() * tiers_.size()};
+void LowerTiers::Expire(Job& job) {
+  job.fetch.AbandonAtDeadline();
+  Finish(job);
+}
+
+void LowerTiers::Finish(Job& job) {
+  objects_in_fetches_ -= job.fetch.objects();
+  if (const std::optional<Fetch::Loss> loss = job.fetch.Finish()) {
+    const absl::MutexLock lock(&mutex_);
+    AbandonedCount& count = abandoned_.at(static_cast<size_t>(loss->reason));
+    ++count.fetches;
+    count.tokens += loss->tokens;
+  }
+  job.done(job.fetch);
+}
+
+AbandonedCounts LowerTiers::abandoned() const {
+  const absl::MutexLock lock(&mutex_);
+  return abandoned_;
+}
+
+absl::Status LowerTiers::Failure(const LowerTier& tier, const std::string& cause) {
+  return absl::AbortedError(fmt::format("the {} tier: {}", tier.GetReport().name, cause));
+}
+
+LowerTiers::Purged LowerTiers::Purge(const std::set<PurgeTarget>& targets, bool with_cluster) {
+  Purged purged;
   for (const std::unique_ptr<LowerTier>& tier : tiers_) {
-    absl::Status cause = tier->generations().Refresh();
-    for (std::span<const cache::Event> left = objects; cause.ok() && !left.empty();) {
-      const uint64_t bytes_before = tier->GetReport().written_bytes;
-      const tiers::Tally tally = tier->WriteBatch(left, tiers::WriteMode::kFlush, deadline);
-      milestone.objects += tally.written + tally.present;
-      milestone.bytes += tier->GetReport().written_bytes - bytes_before;
-      if (!progress(milestone)) return absl::CancelledError("the call was cancelled");
-      // A disk that has taken the records, and then failed to sync, shows only as unreachable.
-      if (tally.failed == 0 && tier->GetReport().reachable) continue;
-      cause = absl::Now() >= deadline ? absl::DeadlineExceededError("time ran out")
-                                      : absl::AbortedError(tier->GetReport().last_error.message());
+    if (tier->shared() && !with_cluster) continue;
+    const absl::StatusOr<Generations::Witness> witness = tier->generations().Purge(targets);
+    if (tier->shared()) purged.witness = witness;
+    if (!witness.ok())
+      purged.status.Update(Failure(*tier, MessageOf(witness.status()) + kPurgeAgain));
+  }
+  return purged;
+}
+
+absl::Status LowerTiers::Confirm(const Purged& purged) const {
+  absl::Status status = purged.status;
+  if (cluster() == nullptr || !purged.witness.ok()) return status;
+  const absl::Status stood = cluster()->generations().Confirm(*purged.witness);
+  if (!stood.ok()) status.Update(Failure(*cluster(), MessageOf(stood) + kPurgeAgain));
+  return status;
+}
+
+absl::Status LowerTiers::Run(const tiers::Sweep& sweep, bool with_cluster, Milestone& milestone) {
+  const char* const failed = sweep.action == tiers::Sweep::kCount   ? "it was not counted"
+                             : sweep.action == tiers::Sweep::kErase ? "it is not wholly erased"
+                                                                    : "its room was not freed";
+  absl::Status status;
+  for (const std::unique_ptr<LowerTier>& tier : tiers_) {
+    if (tier->shared() && !with_cluster) continue;
+    if (const absl::StatusOr<tiers::Amount> found = tier->tier().Run(sweep); found.ok()) {
+      milestone.tiers.push_back({tier->GetReport().name, found->records, found->bytes});
+    } else {
+      status.Update(Failure(*tier, MessageOf(Within(failed, found.status()))));
     }
-    if (!cause.ok())
-      status.Update(TierFailure(*tier, "not all could be written: " + MessageOf(cause)));
   }
   return status;
 }
 
-absl::Status LowerTiers::Purge(const Selection& selection) {
+absl::Status LowerTiers::Refresh(const absl::Status& cluster_log_read) {
   absl::Status status;
   for (const std::unique_ptr<LowerTier>& tier : tiers_) {
-    const absl::Status purged = tier->generations().Purge(selection);
-    if (!purged.ok())
-      status.Update(
-          TierFailure(*tier, MessageOf(purged) + "; the others are purged, so purge again"));
+    status.Update(
+        tier->generations().Refresh(tier->shared() ? cluster_log_read : absl::OkStatus()));
   }
   return status;
 }

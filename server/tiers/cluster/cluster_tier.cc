@@ -1,6 +1,9 @@
 #include "common/status.h"
-#include "server/tiers/cluster/assembly.h"
+#include "server/tiers/cluster/format.h"
+#include "server/tiers/cluster/notes.h"
+#include "server/tiers/cluster/sweep.h"
 #include "server/tiers/cluster/tokens.h"
+#include "server/tiers/helper/helper_tier.h"
 #include "server/tiers/meter.h"
 #include "server/tiers/pool.h"
 
@@ -18,24 +21,48 @@ class ClusterTier final : public Tier {
     for (size_t i = 0; i < kSessions; ++i) sessions_.Add(std::make_unique<Session>(*servers_));
   }
 
-  absl::StatusOr<std::vector<Generation>> GenerationsOf(std::span<const Scope> scopes,
-                                                        absl::Time deadline) override {
-    std::vector<Generation> generations;
+  absl::StatusOr<std::vector<Lineage>> LineagesOf(std::span<const Scope> scopes,
+                                                  absl::Time deadline) override {
+    std::vector<Lineage> lineages;
     KVD_RETURN_IF_ERROR(WithSession(deadline, [&](Session& session) -> absl::Status {
-      KVD_ASSIGN_OR_RETURN(generations, FetchGenerations(*servers_, session, scopes, deadline));
+      KVD_ASSIGN_OR_RETURN(lineages, FetchLineages(*servers_, session, scopes, deadline));
       return absl::OkStatus();
     }));
-    return generations;
+    return lineages;
   }
 
   std::vector<bool> Contains(std::span<const Record> records, absl::Time deadline) override;
   std::vector<bool> Read(std::span<const Record> records, absl::Time deadline) override;
-  Tally Write(std::span<const Record> records, WriteMode mode, absl::Time deadline) override;
+  std::vector<Outcome> Write(std::span<const Record> records, WriteMode mode,
+                             absl::Time deadline) override;
 
   absl::Status Purge(Breadth breadth, const Scope& scope, absl::Time deadline) override {
     return WithSession(deadline, [&](Session& session) {
       return RenewToken(*servers_, session, TokenId(breadth, scope), deadline);
     });
+  }
+
+  absl::StatusOr<Amount> Run(const Sweep& sweep) override {
+    if (sweep.action == Sweep::kDrop) return Amount();
+    Session session(*servers_);  // Its own, since it may need it for minutes.
+    return SweepValues(*servers_, session, sweep);
+  }
+
+  absl::StatusOr<std::vector<std::string>> ReadNote(const std::string& name,
+                                                    absl::Time deadline) override {
+    std::vector<std::string> copies;
+    KVD_RETURN_IF_ERROR(WithSession(deadline, [&](Session& session) -> absl::Status {
+      KVD_ASSIGN_OR_RETURN(std::optional<std::string> text, notes_.Read(session, name, deadline));
+      if (text) copies.push_back(*std::move(text));
+      return absl::OkStatus();
+    }));
+    return copies;
+  }
+
+  absl::Status WriteNote(const std::string& name, const std::string& text,
+                         absl::Time deadline) override {
+    return WithSession(
+        deadline, [&](Session& session) { return notes_.Write(session, name, text, deadline); });
   }
 
   Report GetReport() const override {
@@ -66,6 +93,7 @@ class ClusterTier final : public Tier {
   }
 
   const std::unique_ptr<Servers> servers_;
+  Notes notes_{*servers_};
   Meter meter_{"cluster"};
   Backoff write_backoff_;  // For servers that are up, but take no writes.
   Pool<Session> sessions_;
@@ -90,31 +118,22 @@ std::vector<bool> ClusterTier::Read(std::span<const Record> records, absl::Time 
     return Request{{{"GETEX", part.key, "PX", servers_->expiry()}}, part.bytes};
   };
   const auto take = [&](const Part& part, const Reply& reply) {
-    if (reply.kind != Reply::kNil) assemblies[part.record].Add(part, reply.text);
+    if (reply.kind != Reply::kNil)
+      assemblies[part.record].Add(part, std::as_bytes(std::span(reply.text)));
   };
   Ask(parts, get, take, deadline).IgnoreError();
 
-  std::vector<bool> found(records.size());
-  for (size_t i = 0; i < records.size(); ++i) {
-    found[i] = assemblies[i].state() == Assembly::State::kWhole;
-    if (found[i]) meter_.CountRead(records[i].bytes);
-    if (assemblies[i].state() != Assembly::State::kDamaged) continue;
-    meter_.CountFailure(absl::DataLossError(
-        "a record is damaged; if that recurs, check that nothing else uses the key prefix"));
-  }
-  // The damaged go, so that they are plain misses from now on, and can be written again.
-  std::erase_if(parts, [&](const Part& part) {
-    return assemblies[part.record].state() != Assembly::State::kDamaged;
-  });
+  std::erase_if(parts, [&](const Part& part) { return !assemblies[part.record].is_useless(); });
   const auto unlink = [](const Part& part) { return Request{{{"UNLINK", part.key}}}; };
   const auto ignore = [](const Part&, const Reply&) {};
   Ask(parts, unlink, ignore, deadline).IgnoreError();
-  return found;
+  return CountReads(records, assemblies, meter_);
 }
 
-Tally ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/, absl::Time deadline) {
-  if (write_backoff_.waiting()) return {.failed = records.size()};
-  Tally tally;
+std::vector<Outcome> ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/,
+                                        absl::Time deadline) {
+  std::vector outcomes(records.size(), Outcome::kFailed);
+  if (write_backoff_.waiting()) return outcomes;
   std::vector<Part> parts = PartsOf(servers_->options.key_prefix, records);
 
   // Renewing what is there finds what is missing, and where it belongs, before any bytes move.
@@ -130,7 +149,9 @@ Tally ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/, ab
       return;
     }
     present_bytes[part.record] += part.bytes;
-    if (present_bytes[part.record] == records[part.record].bytes) ++tally.present;
+    if (present_bytes[part.record] == records[part.record].bytes) {
+      outcomes[part.record] = Outcome::kPresent;
+    }
   };
   Ask(parts, renew, note_presence, deadline).IgnoreError();
   for (size_t i = 0; i < records.size(); ++i) {
@@ -141,36 +162,42 @@ Tally ClusterTier::Write(std::span<const Record> records, WriteMode /*mode*/, ab
   std::vector<uint64_t> written_bytes(records.size());
   const auto set = [&](const Part& part) {
     const Record& record = records[part.record];
-    const PartHeader header{RecordHeader::Of(record), part.offset, *checksums[part.record]};
-    const std::string start(reinterpret_cast<const char*>(&header), sizeof header);
     return Request{
-        {{"PSETEX", part.key, servers_->expiry(), start}, &record, part.offset, part.bytes}};
+        {{"PSETEX", part.key, servers_->expiry()},
+         ValueBytes(record, part.bytes),
+         std::bind_front(WriteValue, std::cref(record), part.offset, *checksums[part.record])}};
   };
   const auto note_written = [&](const Part& part, const Reply& /*reply*/) {
     written_bytes[part.record] += part.bytes;
     if (written_bytes[part.record] < records[part.record].bytes) return;
-    ++tally.written;
+    outcomes[part.record] = Outcome::kWritten;
     meter_.CountWritten(records[part.record].bytes);
   };
   const absl::Status status = Ask(parts, set, note_written, deadline);
-  if (tally.written > 0) {
+  if (std::ranges::count(outcomes, Outcome::kWritten) > 0) {
     write_backoff_.Succeed();
   } else if (absl::IsAborted(status)) {
     write_backoff_.Fail();
   }
-  tally.failed = records.size() - tally.written - tally.present;
-  return tally;
+  return outcomes;
 }
 
 }  // namespace
 }  // namespace cluster
 
+bool IsConnectionRefused(const absl::Status& error) {
+  // hiredis reports the cause of a failed connection only as text.
+  return error.message().find(std::generic_category().message(ECONNREFUSED)) != std::string::npos;
+}
+
 uint64_t MemoryFor(const ClusterOptions& options) {
+  if (!options.helper.empty()) return helper::MemoryBytes();
   constexpr uint64_t kBytesPerConnection = 4 * kMiB;
   return options.addresses.size() * cluster::kSessions * kBytesPerConnection;
 }
 
 absl::StatusOr<std::unique_ptr<Tier>> OpenCluster(const ClusterOptions& options) {
+  if (!options.helper.empty()) return helper::Open(options);
   KVD_ASSIGN_OR_RETURN(auto servers, cluster::Servers::Create(options));
   return std::make_unique<cluster::ClusterTier>(std::move(servers));
 }

@@ -7,7 +7,9 @@
 #include <hiredis/hiredis.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <iterator>
+#include <span>
 
 #include "common/status.h"
 
@@ -15,10 +17,12 @@ namespace kvdepot::tiers::cluster {
 namespace {
 
 constexpr size_t kReceiveBytes = 128 * kKiB;
+constexpr size_t kEncryptBytes = 128 * kKiB;
 constexpr size_t kLongestReply = 4 * kMiB;
 
 absl::Status Broken(const std::string& cause) {
-  return absl::UnavailableError(cause + "; check the address, and that the server is running");
+  return absl::UnavailableError(cause +
+                                "; check the address, cluster.tls, and that the server is running");
 }
 
 // For the result of send or recv.
@@ -43,12 +47,25 @@ struct Delivery {
 // reply began, which may be many calls ago.
 thread_local Delivery* current_delivery = nullptr;
 
+Reply ListOf(const redisReply& array) {
+  Reply list{Reply::kList};
+  const auto add = [&](const redisReply* item) {
+    if (item->str != nullptr) list.items.emplace_back(item->str, item->len);
+  };
+  for (const redisReply* const item : std::span(array.element, array.elements)) {
+    add(item);
+    std::ranges::for_each(std::span(item->element, item->elements), add);
+  }
+  return list;
+}
+
 // For all but strings, which have been delivered already.
 Reply ViewOf(const redisReply& reply) {
   if (reply.type == REDIS_REPLY_NIL) return {Reply::kNil};
   if (reply.type == REDIS_REPLY_INTEGER) return {Reply::kNumber, {}, reply.integer};
   if (reply.type == REDIS_REPLY_STATUS) return {Reply::kText, {reply.str, reply.len}};
   if (reply.type == REDIS_REPLY_ERROR) return {Reply::kError, {reply.str, reply.len}};
+  if (reply.type == REDIS_REPLY_ARRAY) return ListOf(reply);
   return {Reply::kError, "a reply of an unexpected kind"};
 }
 
@@ -71,13 +88,14 @@ void DeliverStringsInPlace(redisReader& reader) {
 
 }  // namespace
 
-absl::StatusOr<Connection> Connection::Open(const Address& address) {
+absl::StatusOr<Connection> Connection::Open(const Address& address, std::optional<TlsStream> tls) {
   Connection connection(redisConnectNonBlock(address.host.c_str(), address.port));
   redisContext* const context = connection.context_.get();
   if (context == nullptr) throw std::bad_alloc();
   if (context->err != 0) return Broken(context->errstr);
   context->reader->maxbuf = 0;  // Keeps its buffer between replies.
   DeliverStringsInPlace(*context->reader);
+  connection.tls_ = std::move(tls);
   return connection;
 }
 
@@ -87,25 +105,37 @@ int Connection::fd() const { return context_->fd; }
 
 void Connection::Append(const Command& command) {
   output_.erase(0, std::exchange(sent_bytes_, 0));
-  fmt::format_to(std::back_inserter(output_), "*{}\r\n", command.words.size());
+  const auto output = std::back_inserter(output_);
+  const bool has_value = command.value_bytes > 0;
+  fmt::format_to(output, "*{}\r\n", command.words.size() + (has_value ? 1 : 0));
   for (const std::string& word : command.words) {
-    const bool goes_on = command.record != nullptr && &word == &command.words.back();
-    fmt::format_to(std::back_inserter(output_), "${}\r\n{}",
-                   word.size() + (goes_on ? command.bytes : 0), word);
-    if (goes_on) {
-      command.record->memory->ForEachExtent(
-          command.offset, command.bytes, [&](memory::Extent part) {
-            output_.append(reinterpret_cast<const char*>(part.data()), part.size());
-          });
-    }
-    output_ += "\r\n";
+    fmt::format_to(output, "${}\r\n{}\r\n", word.size(), word);
   }
+  if (!has_value) return;
+  fmt::format_to(output, "${}\r\n", command.value_bytes);
+  output_.append(command.value_bytes, '\0');
+  command.fill(std::as_writable_bytes(std::span(output_)).last(command.value_bytes));
+  output_ += "\r\n";
+}
+
+bool Connection::has_output() const {
+  return !encrypted_output_.empty() || (unsent_bytes() > 0 && (!tls_ || tls_->is_established()));
 }
 
 absl::StatusOr<bool> Connection::Send() {
-  if (unsent_bytes() == 0) return false;
-  const ssize_t bytes = send(fd(), &output_[sent_bytes_], unsent_bytes(), MSG_NOSIGNAL);
-  if (bytes > 0) sent_bytes_ += bytes;
+  std::string_view wire = std::string_view(output_).substr(sent_bytes_);
+  if (tls_) {
+    if (encrypted_output_.empty()) {
+      KVD_ASSIGN_OR_RETURN(const size_t taken,
+                           tls_->Encrypt(wire.substr(0, kEncryptBytes), encrypted_output_));
+      sent_bytes_ += taken;
+    }
+    wire = encrypted_output_;
+  }
+  if (wire.empty()) return false;
+  const ssize_t bytes = send(fd(), wire.data(), wire.size(), MSG_NOSIGNAL);
+  if (bytes > 0 && tls_) encrypted_output_.erase(0, bytes);
+  if (bytes > 0 && !tls_) sent_bytes_ += bytes;
   return Moved(bytes);
 }
 
@@ -118,7 +148,15 @@ absl::StatusOr<bool> Connection::Receive(absl::FunctionRef<absl::Status(const Re
   Delivery delivery{on_reply};
   current_delivery = &delivery;
   const absl::Cleanup reset = [] { current_delivery = nullptr; };
-  redisReaderFeed(reader, buffer.data(), bytes);
+  const auto feed = [&](std::string_view text) {
+    redisReaderFeed(reader, text.data(), text.size());
+  };
+  const std::string_view received(buffer.data(), bytes);
+  if (tls_) {
+    KVD_RETURN_IF_ERROR(tls_->Decrypt(received, feed));
+  } else {
+    feed(received);
+  }
   for (void* raw = nullptr; redisReaderGetReply(reader, &raw) == REDIS_OK;) {
     if (raw == nullptr && reader->len - reader->pos > kLongestReply) break;
     if (raw == nullptr) return true;
@@ -128,7 +166,8 @@ absl::StatusOr<bool> Connection::Receive(absl::FunctionRef<absl::Status(const Re
     KVD_RETURN_IF_ERROR(delivery.status);
   }
   return absl::UnavailableError(
-      "its reply makes no sense; check that it is Valkey or Redis, on a port without TLS, and that "
+      "its reply makes no sense; check that it is Valkey or Redis, that cluster.tls fits its port, "
+      "and that "
       "nothing else uses the key prefix");
 }
 

@@ -1,6 +1,6 @@
 #include "server/tiers/cluster/format.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

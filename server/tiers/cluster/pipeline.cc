@@ -22,17 +22,22 @@ void Pipeline::Add(const Job& job) {
   waiting_.push_back(job);
 }
 
-absl::Status Pipeline::Connect(DeadlineExecutor& resolver, absl::Time deadline) {
-  KVD_ASSIGN_OR_RETURN(const Address address, Resolve(node_->address, resolver, deadline));
-  KVD_ASSIGN_OR_RETURN(connection_, Connection::Open(address));
-  if (!options_.password.empty() || !options_.user.empty()) {
+absl::Status Pipeline::Connect(absl::Time deadline) {
+  const ClusterOptions& options = servers_.options;
+  KVD_ASSIGN_OR_RETURN(const Address address, Resolve(node_->address, servers_.resolver, deadline));
+  std::optional<TlsStream> tls;
+  if (const std::string& name = options.tls.server_name; servers_.tls) {
+    tls.emplace(servers_.tls, name.empty() ? node_->address.host : name);
+  }
+  KVD_ASSIGN_OR_RETURN(connection_, Connection::Open(address, std::move(tls)));
+  if (!options.password.empty() || !options.user.empty()) {
     connection_->Append(
-        {{"AUTH", options_.user.empty() ? "default" : options_.user, options_.password}});
+        {{"AUTH", options.user.empty() ? "default" : options.user, options.password}});
     sent_.push_back({Sent::kLogin});
   }
   // Changing between unrelated servers could undo a purge, so several must be one cluster's.
-  connection_->Append(options_.addresses.size() > 1 ? Command{{"CLUSTER", "MYID"}}
-                                                    : Command{{"PING"}});
+  connection_->Append(options.addresses.size() > 1 ? Command{{"CLUSTER", "MYID"}}
+                                                   : Command{{"PING"}});
   sent_.push_back({Sent::kGreeting});
   return absl::OkStatus();
 }
@@ -42,8 +47,8 @@ bool Pipeline::CanSendMore() const {
          expected_bytes_ < kMostExpectedBytes && connection_->unsent_bytes() < kMostUnsentBytes;
 }
 
-absl::Status Pipeline::Send(DeadlineExecutor& resolver, absl::Time deadline) {
-  if (!connection_) KVD_RETURN_IF_ERROR(Connect(resolver, deadline));
+absl::Status Pipeline::Send(absl::Time deadline) {
+  if (!connection_) KVD_RETURN_IF_ERROR(Connect(deadline));
   for (; CanSendMore(); waiting_.pop_front()) {
     const Job& job = waiting_.front();
     if (job.asking) {
@@ -64,6 +69,11 @@ absl::Status Pipeline::Receive(OnReply on_reply) {
     if (sent_.empty()) return absl::UnavailableError("it answered what nobody asked");
     const Sent sent = sent_.front();
     sent_.pop_front();
+    if (reply.kind == Reply::kError && reply.text.starts_with("DENIED")) {
+      return absl::PermissionDeniedError(
+          "it is in protected mode, and so refuses other hosts; set `user default off` there, as "
+          "docs/tiers.md shows");
+    }
     if (sent.kind == Sent::kLogin && reply.kind == Reply::kError) {
       // Not in the server's words, which may repeat the password.
       return absl::UnauthenticatedError("it refused the login; check the user and the password");
@@ -88,6 +98,9 @@ absl::Status Pipeline::CheckGreeting(const Reply& reply) {
     return absl::FailedPreconditionError(
         "it is no node of a cluster; give a lone server as the only address");
   }
+  if (reply.text.starts_with("ERR unknown command")) {
+    return absl::FailedPreconditionError(kFixForUnknownCommand);
+  }
   return absl::UnavailableError("it is not ready: " + Quote(reply.text));
 }
 
@@ -100,7 +113,7 @@ std::deque<Job> Pipeline::Close() {
 }
 
 pollfd Pipeline::interest() const {
-  const bool sends = connection_->unsent_bytes() > 0 || CanSendMore();
+  const bool sends = connection_->has_output() || CanSendMore();
   return {connection_->fd(), static_cast<short>(sends ? POLLIN | POLLOUT : POLLIN)};
 }
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "server/tiers/cluster/connection.h"
-#include "server/tiers/cluster/router.h"
+#include "server/tiers/cluster/servers.h"
 
 namespace kvdepot::tiers::cluster {
 
@@ -24,20 +24,25 @@ struct Job {
   bool asking = false;  // It follows a slot that is on the move.
 };
 
+// What to say of a server that does not know a command.
+inline constexpr const char* kFixForUnknownCommand =
+    "Sentinel is not supported, so give the address of a primary or of a cluster's nodes, with "
+    "Valkey, or Redis 6.2 or later";
+
 // Sends jobs to one node. It logs in first, and keeps only so much under way that neither side
 // holds more than a few parts. Not thread-safe.
 class Pipeline {
  public:
   using OnReply = absl::FunctionRef<absl::Status(const Job&, const Reply&)>;
 
-  // The options must outlive it.
-  Pipeline(std::shared_ptr<Node> node, const ClusterOptions& options)
-      : node_(std::move(node)), options_(options) {}
+  // `servers` must outlive it.
+  Pipeline(std::shared_ptr<Node> node, Servers& servers)
+      : node_(std::move(node)), servers_(servers) {}
 
   void Add(const Job& job);
 
   // Connects if need be, and sends what it can. After an error in either, call Close.
-  absl::Status Send(DeadlineExecutor& resolver, absl::Time deadline);
+  absl::Status Send(absl::Time deadline);
   absl::Status Receive(OnReply on_reply);
 
   // Gives up the jobs that were sent, and returns the others.
@@ -58,12 +63,12 @@ class Pipeline {
     Job job;
   };
 
-  absl::Status Connect(DeadlineExecutor& resolver, absl::Time deadline);
+  absl::Status Connect(absl::Time deadline);
   bool CanSendMore() const;
   absl::Status CheckGreeting(const Reply& reply);
 
   const std::shared_ptr<Node> node_;
-  const ClusterOptions& options_;
+  Servers& servers_;
   std::optional<Connection> connection_;
   bool greeted_ = false;
   std::deque<Job> waiting_;

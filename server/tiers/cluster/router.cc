@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "server/tiers/tier.h"
+
 namespace kvdepot::tiers::cluster {
 
 uint16_t SlotOf(std::string_view key) {
@@ -56,7 +58,10 @@ bool Router::Fail(Node& node, const absl::Status& fault) {
   const absl::MutexLock lock(&mutex_);
   node.answers = false;
   node.silent_nanoseconds = 0;
-  if (!node.backoff.Fail()) return false;
+  // A refusal costs no wait, and proves that nobody is purging only while it is recent.
+  if (!node.backoff.Fail(IsConnectionRefused(fault) ? Backoff::kShortest : Backoff::kLongest)) {
+    return false;
+  }
   last_fault_ = fault;
   for (std::shared_ptr<Node>& owner : owners_) {
     if (owner.get() == &node) owner = nullptr;

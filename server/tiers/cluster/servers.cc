@@ -21,7 +21,8 @@ absl::StatusOr<std::unique_ptr<Servers>> Servers::Create(const ClusterOptions& o
   if (options.expiry.count() <= 0 || options.timeout.count() <= 0) {
     return InvalidArgument("the cluster tier's expiry and timeout must be 1ms or more");
   }
-  return std::unique_ptr<Servers>(new Servers{options, Router(seeds)});
+  KVD_ASSIGN_OR_RETURN(const TlsContext tls, MakeTlsContext(options.tls));
+  return std::unique_ptr<Servers>(new Servers{options, tls, Router(seeds)});
 }
 
 }  // namespace kvdepot::tiers::cluster

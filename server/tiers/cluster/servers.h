@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "server/tiers/cluster/router.h"
+#include "server/tiers/cluster/tls.h"
 #include "server/tiers/options.h"
 
 namespace kvdepot::tiers::cluster {
@@ -16,6 +17,7 @@ struct Servers {
   std::string expiry() const { return std::to_string(options.expiry.count()); }
 
   const ClusterOptions options;
+  const TlsContext tls;  // Null if it is off.
   Router router;
   DeadlineExecutor resolver;
   std::function<void(const absl::Status&)> on_failure = [](const absl::Status&) {};

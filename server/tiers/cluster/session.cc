@@ -15,7 +15,7 @@ const char* FixFor(std::string_view error) {
   if (error.starts_with("OOM")) return "set its maxmemory-policy to allkeys-lru";
   if (error.starts_with("NOPERM")) return "grant the user the rights that docs/tiers.md lists";
   if (error.starts_with("CLUSTERDOWN")) return "unless it is failing over, repair the cluster";
-  if (error.starts_with("ERR unknown command")) return "use Valkey, or Redis 6.2 or later";
+  if (error.starts_with("ERR unknown command")) return kFixForUnknownCommand;
   return "see its log";
 }
 
@@ -43,13 +43,23 @@ absl::Status Session::Run(std::span<const Request> requests, OnAnswer on_answer,
   return absl::DeadlineExceededError("the cluster did not answer in time");
 }
 
+absl::StatusOr<Session::Words> Session::Ask(const Request& request, absl::Time deadline) {
+  Words words;
+  const auto take = [&](const Answer& answer) {
+    words.assign(answer.reply.items.begin(), answer.reply.items.end());
+    if (words.empty()) words.emplace_back(answer.reply.text);
+  };
+  KVD_RETURN_IF_ERROR(Run({&request, 1}, take, deadline));
+  return words;
+}
+
 void Session::Route(Batch& batch) {
   for (auto& [job, known] : std::exchange(batch.to_route, {})) {
     absl::StatusOr<std::shared_ptr<Node>> node = known;
     if (!known) node = servers_.router.Route(job.slot);
     if (node.ok() && (*node)->backoff.waiting()) node = servers_.router.last_fault();
     if (node.ok()) {
-      pipelines_.try_emplace(node->get(), *node, servers_.options).first->second.Add(job);
+      pipelines_.try_emplace(node->get(), *node, servers_).first->second.Add(job);
     } else {
       batch.fault.Update(node.status());
     }
@@ -64,7 +74,7 @@ bool Session::Step(Batch& batch) {
   for (auto& [node, pipeline] : pipelines_) {
     if (!pipeline.busy()) continue;
     const absl::Time patience = absl::Now() + timeout();
-    const absl::Status sent = pipeline.Send(servers_.resolver, std::min(batch.deadline, patience));
+    const absl::Status sent = pipeline.Send(std::min(batch.deadline, patience));
     if (sent.ok()) {
       pipelines.push_back(&pipeline);
       sockets.push_back(pipeline.interest());
@@ -163,9 +173,9 @@ void Session::GiveUp(Batch& batch) {
 }
 
 absl::Status Session::Silent() const {
-  return absl::UnavailableError(
-      fmt::format("no answer for {}; check the server and the network, or raise the timeout",
-                  absl::FormatDuration(timeout())));
+  return absl::UnavailableError(fmt::format(
+      "no answer for {}; check the server, the network and cluster.tls, or raise the timeout",
+      absl::FormatDuration(timeout())));
 }
 
 }  // namespace kvdepot::tiers::cluster

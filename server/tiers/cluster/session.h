@@ -16,6 +16,7 @@ class Session {
     const std::shared_ptr<Node>& node;
   };
   using OnAnswer = absl::FunctionRef<void(const Answer&)>;
+  using Words = std::vector<std::string>;
 
   explicit Session(Servers& servers) : servers_(servers) {}
 
@@ -23,6 +24,8 @@ class Session {
   // order. Fails if any is missing: as aborted if a server refused a command, though it is up.
   // No request is carried out twice.
   absl::Status Run(std::span<const Request> requests, OnAnswer on_answer, absl::Time deadline);
+  // The same for one request. Returns the texts of its reply, or one empty text if it has none.
+  absl::StatusOr<Words> Ask(const Request& request, absl::Time deadline);
 
  private:
   struct Batch {

@@ -11,9 +11,9 @@ using Tokens = absl::flat_hash_map<Key, std::optional<Key>>;
 
 void Ignore(const Session::Answer& /*answer*/) {}
 
-Request SetRandom(const Servers& servers, const Key& id) {
-  return {{{"SET", TokenKey(servers.options.key_prefix, id), std::string(BytesOf(RandomKey())),
-            "PX", servers.expiry()}}};
+Request SetToken(const Servers& servers, const Key& id, const Key& token) {
+  return {{{"SET", TokenKey(servers.options.key_prefix, id), std::string(BytesOf(token)), "PX",
+            servers.expiry()}}};
 }
 
 // Looks for the tokens that are unset. Returns the commands that would make those still missing.
@@ -34,7 +34,7 @@ absl::StatusOr<std::vector<Request>> Fetch(const Servers& servers, Session& sess
       std::ranges::copy(answer.reply.text, tokens[id].emplace().begin());
       return;
     }
-    repairs.push_back(SetRandom(servers, id));
+    repairs.push_back(SetToken(servers, id, NumberedToken(0)));
     // Of several daemons that miss a token, the first wins. Anything else in its place just goes.
     if (answer.reply.kind == Reply::kNil) repairs.back().command.words.emplace_back("NX");
   };
@@ -67,9 +67,9 @@ absl::Status AwaitReplicas(const Servers& servers, Session& session,
 
 }  // namespace
 
-absl::StatusOr<std::vector<Generation>> FetchGenerations(const Servers& servers, Session& session,
-                                                         std::span<const Scope> scopes,
-                                                         absl::Time deadline) {
+absl::StatusOr<std::vector<Lineage>> FetchLineages(const Servers& servers, Session& session,
+                                                   std::span<const Scope> scopes,
+                                                   absl::Time deadline) {
   Tokens tokens = {{TokenId(Breadth::kEverything, {}), std::nullopt}};
   for (const Scope& scope : scopes) {
     for (const Breadth breadth : kBreadths) tokens[TokenId(breadth, scope)];
@@ -82,18 +82,18 @@ absl::StatusOr<std::vector<Generation>> FetchGenerations(const Servers& servers,
   if (!repairs.empty()) {
     return absl::UnavailableError("the cluster drops new keys at once; give it more memory");
   }
-  std::vector<Generation> generations;
+  std::vector<Lineage> lineages;
   for (const Scope& scope : scopes) {
-    generations.push_back(GenerationFrom(scope, [&](const Key& id) { return *tokens.at(id); }));
+    lineages.push_back(LineageFrom(scope, [&](const Key& id) { return *tokens.at(id); }));
   }
-  return generations;
+  return lineages;
 }
 
 absl::Status RenewToken(const Servers& servers, Session& session, const Key& id,
                         absl::Time deadline) {
   std::shared_ptr<Node> primary;
   const auto note = [&](const Session::Answer& answer) { primary = answer.node; };
-  Request request = SetRandom(servers, id);
+  Request request = SetToken(servers, id, RandomKey());
   absl::Status status = session.Run({&request, 1}, note, deadline);
   if (absl::IsAborted(status)) {  // Even a full server can lose a key, which is as good.
     request = {{{"UNLINK", TokenKey(servers.options.key_prefix, id)}}};

@@ -6,9 +6,9 @@
 
 namespace kvdepot::tiers::cluster {
 
-absl::StatusOr<std::vector<Generation>> FetchGenerations(const Servers& servers, Session& session,
-                                                         std::span<const Scope> scopes,
-                                                         absl::Time deadline);
+absl::StatusOr<std::vector<Lineage>> FetchLineages(const Servers& servers, Session& session,
+                                                   std::span<const Scope> scopes,
+                                                   absl::Time deadline);
 
 // Succeeds only once all connected replicas have the change, so that a failover cannot undo it.
 absl::Status RenewToken(const Servers& servers, Session& session, const Key& id,

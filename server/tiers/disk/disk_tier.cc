@@ -2,8 +2,11 @@
 
 #include <spdlog/spdlog.h>
 
+#include <future>
+
 #include "common/status.h"
 #include "server/tiers/disk/files.h"
+#include "server/tiers/note_files.h"
 
 namespace kvdepot::tiers::disk {
 namespace {
@@ -30,23 +33,44 @@ DiskTier::DiskTier(const DiskOptions& options, std::unique_ptr<Folder> folder, T
   for (size_t i = 0; i < kReaders; ++i) readers_.Add(std::make_unique<Lane>(open_queue()));
 }
 
-absl::StatusOr<std::vector<Generation>> DiskTier::GenerationsOf(std::span<const Scope> scopes,
-                                                                absl::Time /*deadline*/) {
-  std::vector<Generation> generations;
-  for (const Scope& scope : scopes) generations.push_back(catalog_.GenerationOf(scope));
-  return generations;
+absl::StatusOr<std::vector<Lineage>> DiskTier::LineagesOf(std::span<const Scope> scopes,
+                                                          absl::Time /*deadline*/) {
+  std::vector<Lineage> lineages;
+  for (const Scope& scope : scopes) lineages.push_back({catalog_.GenerationOf(scope)});
+  return lineages;
 }
+
+std::optional<Listing> DiskTier::Find(const Record& record) const {
+  const std::optional<Listing> listing = catalog_.Find(RecordHeader::Of(record).Id());
+  if (!listing) return std::nullopt;
+  if (record.found != nullptr) *record.found = listing->provenance;
+  return listing->provenance.stored_at >= record.oldest ? listing : std::nullopt;
+}
+
+bool DiskTier::Has(const Record& record) const { return !read_backoff_.waiting() && Find(record); }
 
 std::vector<bool> DiskTier::Contains(std::span<const Record> records, absl::Time /*deadline*/) {
   std::vector<bool> found(records.size());
-  if (read_backoff_.waiting()) return found;
-  for (size_t i = 0; i < records.size(); ++i) {
-    found[i] = catalog_.Find(RecordHeader::Of(records[i]).Id()).has_value();
-  }
+  for (size_t i = 0; i < records.size(); ++i) found[i] = Has(records[i]);
   return found;
 }
 
 std::vector<bool> DiskTier::Read(std::span<const Record> records, absl::Time deadline) {
+  // One core decrypts more slowly than a fast drive reads, so two share a long read.
+  constexpr uint64_t kLongReadBytes = 8 * kMiB;
+  if (records.size() < 2 || records.front().cipher == nullptr ||
+      records.size() * records.front().bytes < kLongReadBytes) {
+    return ReadInOneLane(records, deadline);
+  }
+  const size_t half = records.size() / 2;
+  auto second = std::async(std::launch::async, &DiskTier::ReadInOneLane, this,
+                           records.subspan(half), deadline);
+  std::vector<bool> found = ReadInOneLane(records.first(half), deadline);
+  std::ranges::copy(second.get(), std::back_inserter(found));
+  return found;
+}
+
+std::vector<bool> DiskTier::ReadInOneLane(std::span<const Record> records, absl::Time deadline) {
   std::vector<bool> found(records.size());
   if (read_backoff_.waiting() || HasLostFiles()) return found;
   Note(TryRead(records, deadline, found), read_backoff_);
@@ -60,31 +84,30 @@ absl::Status DiskTier::TryRead(std::span<const Record> records, absl::Time deadl
   std::vector<std::optional<Listing>> listings;
   std::vector<Piece> pieces;
   for (size_t i = 0; i < records.size(); ++i) {
-    listings.push_back(catalog_.Find(RecordHeader::Of(records[i]).Id()));
+    listings.push_back(Find(records[i]));
     const std::optional<Listing>& listing = listings.back();
     if (!listing) continue;
     // The id does not cover the stored size, and the record's memory has room for no other.
-    if (listing->bytes == records[i].bytes) {
+    if (listing->bytes == BytesOnDisk(RecordHeader::Of(records[i]))) {
       AppendPieces(*folder_, i, *listing, pieces);
     } else {
       ForgetDamaged(*listing);
     }
   }
 
-  RecordChecksum checksum;
+  RecordStream stream;
   absl::Status disk_status;
   const auto take = [&](const Piece& piece, absl::StatusOr<std::span<const std::byte>> bytes) {
     const Record& record = records[piece.record];
     const Listing& listing = *listings[piece.record];
-    if (piece.offset == 0) checksum.Start(record);
+    if (piece.offset == 0) stream.Start(record, listing.provenance);
     if (!bytes.ok()) {
       if (catalog_.Forget(listing)) disk_status.Update(bytes.status());
       return;
     }
-    checksum.Add(*bytes);
-    CopyToRecord(record, piece.offset, *bytes);
-    if (piece.offset + piece.bytes < record.bytes) return;
-    if (checksum.Finish() == listing.checksum) {
+    stream.Read(piece.offset, *bytes);
+    if (piece.offset + piece.bytes < listing.bytes) return;
+    if (stream.IsIntact(listing.checksum)) {
       found[piece.record] = true;
       meter_.CountRead(record.bytes);
     } else {
@@ -97,40 +120,54 @@ absl::Status DiskTier::TryRead(std::span<const Record> records, absl::Time deadl
 
 void DiskTier::ForgetDamaged(const Listing& listing) {
   if (!catalog_.Forget(listing)) return;
-  meter_.CountFailure(absl::DataLossError(
-      fmt::format("a record in {} is damaged; unless the machine lost power, check the disk",
-                  folder_->name())));
+  meter_.CountFailure(absl::DataLossError(fmt::format(
+      "a record in {} is damaged or forged; unless the machine lost power, check the disk",
+      folder_->name())));
 }
 
-Tally DiskTier::Write(std::span<const Record> records, WriteMode mode, absl::Time deadline) {
-  Tally tally;
-  if (!write_backoff_.waiting()) Note(TryWrite(records, mode, deadline, tally), write_backoff_);
-  tally.failed = records.size() - tally.written - tally.present - tally.dropped;
-  meter_.CountDropped(tally.dropped);
-  return tally;
+std::vector<Outcome> DiskTier::Write(std::span<const Record> records, WriteMode mode,
+                                     absl::Time deadline) {
+  std::vector outcomes(records.size(), Outcome::kFailed);
+  if (!write_backoff_.waiting()) Note(TryWrite(records, mode, deadline, outcomes), write_backoff_);
+  return outcomes;
 }
 
 absl::Status DiskTier::TryWrite(std::span<const Record> records, WriteMode mode,
-                                absl::Time deadline, Tally& tally) {
+                                absl::Time deadline, std::span<Outcome> outcomes) {
   const Pool<Writer>::Loan writer = writer_.Borrow(deadline);
   if (!writer) return Busy();
   if (HasLostFiles()) {
     KVD_RETURN_IF_ERROR(executor_.Run([this] { return ReplaceLostFiles(); }, deadline));
   }
-  KVD_RETURN_IF_ERROR(writer->Write(records, mode, deadline, tally));
+  KVD_RETURN_IF_ERROR(writer->Write(records, mode, deadline, outcomes));
   if (mode == WriteMode::kBehind) return absl::OkStatus();
-  return executor_.Run([this] { return folder_->Sync(); }, deadline);
+  absl::Status synced = executor_.Run([this] { return folder_->Sync(); }, deadline);
+  if (!synced.ok()) std::ranges::fill(outcomes, Outcome::kFailed);
+  return synced;
 }
 
-absl::Status DiskTier::Purge(Breadth breadth, const Scope& scope, absl::Time deadline) {
-  catalog_.Purge(breadth, scope);
+absl::Status DiskTier::PurgeAs(uint64_t serial, Breadth breadth, const Scope& scope,
+                               absl::Time deadline) {
+  catalog_.Purge(breadth, scope, serial);
   return Within("the purge may not outlast a restart (check the disk, and purge again)",
                 executor_.Run([this] { return SaveTokens(); }, deadline));
 }
 
+absl::StatusOr<std::vector<std::string>> DiskTier::ReadNote(const std::string& name,
+                                                            absl::Time /*deadline*/) {
+  KVD_ASSIGN_OR_RETURN(std::optional<std::string> text, ReadNoteIn(folder_->path(), name));
+  return text ? std::vector{*std::move(text)} : std::vector<std::string>();
+}
+
+absl::Status DiskTier::WriteNote(const std::string& name, const std::string& text,
+                                 absl::Time deadline) {
+  return executor_.Run([this, name, text] { return WriteNoteIn(folder_->path(), name, text); },
+                       deadline);
+}
+
 Tier::Report DiskTier::GetReport() const {
   Report report = meter_.GetReport();
-  const Catalog::Usage usage = catalog_.usage();
+  const Amount usage = catalog_.usage();
   report.mode = fmt::format("{}, {}", uses_uring_ ? "io_uring" : "threads",
                             folder_->direct() ? "direct" : "buffered");
   report.capacity_bytes = folder_->manifest().ring_bytes();

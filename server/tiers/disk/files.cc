@@ -53,14 +53,28 @@ absl::Status RemoveFile(const std::filesystem::path& path) {
 
 absl::StatusOr<UniqueFd> MakeFile(const std::filesystem::path& path, uint64_t bytes) {
   KVD_ASSIGN_OR_RETURN(UniqueFd file, OpenFile(path, O_RDWR | O_CREAT | O_EXCL));
-  int result = 0;
-  do {
-    result = fallocate(file.get(), 0, 0, bytes);
-  } while (result != 0 && errno == EINTR);
-  if (result != 0 && errno == EOPNOTSUPP) result = ftruncate(file.get(), bytes);
-  if (result == 0) return file;
+  KVD_RETURN_IF_ERROR(Within(Quote(path.string()), Reserve(file, bytes)));
+  if (ftruncate(file.get(), bytes) == 0) return file;
   return SystemError(
       fmt::format("cannot reserve {} for {}", FormatBytes(bytes), Quote(path.string())));
+}
+
+absl::Status Reserve(const UniqueFd& file, uint64_t bytes) {
+  while (fallocate(file.get(), FALLOC_FL_KEEP_SIZE, 0, bytes) != 0 && errno != EOPNOTSUPP) {
+    if (errno != EINTR) return SystemError("cannot reserve " + FormatBytes(bytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadAt(const UniqueFd& file, uint64_t offset, std::span<std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t length = pread(file.get(), bytes.data(), bytes.size(), offset);
+    if (length < 0) return SystemError("cannot read");
+    if (length == 0) return absl::DataLossError("cannot read beyond the end of a file");
+    bytes = bytes.subspan(length);
+    offset += length;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status WriteAt(const UniqueFd& file, uint64_t offset, std::span<const std::byte> bytes) {
@@ -74,7 +88,7 @@ absl::Status WriteAt(const UniqueFd& file, uint64_t offset, std::span<const std:
 }
 
 bool IsIntact(const UniqueFd& file, uint64_t bytes) {
-  struct stat facts {};
+  struct stat facts{};
   return fstat(file.get(), &facts) == 0 && facts.st_nlink > 0 &&
          static_cast<uint64_t>(facts.st_size) == bytes;
 }

@@ -28,6 +28,11 @@ absl::Status RemoveFile(const std::filesystem::path& path);
 // Makes a new file of this size, with its space reserved where the file system can do that.
 absl::StatusOr<UniqueFd> MakeFile(const std::filesystem::path& path, uint64_t bytes);
 
+// Reserves space for so many bytes where the file system can do that. The file's size stays.
+absl::Status Reserve(const UniqueFd& file, uint64_t bytes);
+
+// Fails if the file ends too soon.
+absl::Status ReadAt(const UniqueFd& file, uint64_t offset, std::span<std::byte> bytes);
 absl::Status WriteAt(const UniqueFd& file, uint64_t offset, std::span<const std::byte> bytes);
 
 // Whether the file still has a name, and this size.

@@ -9,6 +9,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/tiers/disk/files.h"
+#include "server/tiers/disk/resize.h"
 
 namespace kvdepot::tiers::disk {
 namespace {
@@ -17,26 +18,11 @@ namespace fs = std::filesystem;
 
 constexpr uint32_t kMostDataFiles = 64;
 
-fs::path ManifestPath(const fs::path& folder) { return folder / "kvdepot.manifest"; }
-fs::path IndexPath(const fs::path& folder) { return folder / "kvdepot.index"; }
-fs::path DataPath(const fs::path& folder, size_t number) {
-  return folder / fmt::format("kvdepot.data.{}", number);
-}
-
 // All that a tier of any size may have, the manifest first.
 std::vector<fs::path> PossiblePaths(const fs::path& folder) {
   std::vector<fs::path> paths = {ManifestPath(folder), IndexPath(folder)};
   for (size_t i = 0; i < kMostDataFiles; ++i) paths.push_back(DataPath(folder, i));
   return paths;
-}
-
-// Missing files are made again from the manifest, so they must fit in the size that was configured.
-bool HasPossibleSizes(const Manifest& manifest) {
-  return manifest.data_files > 0 && manifest.data_files <= kMostDataFiles &&
-         manifest.data_file_bytes > 0 && manifest.data_file_bytes % kBlockBytes == 0 &&
-         manifest.data_file_bytes <= manifest.bytes / manifest.data_files &&
-         manifest.index_slots > 0 &&
-         manifest.index_slots <= (manifest.bytes - manifest.ring_bytes()) / sizeof(IndexEntry);
 }
 
 absl::StatusOr<UniqueFd> Lock(const fs::path& path) {
@@ -57,6 +43,22 @@ absl::StatusOr<UniqueFd> Lock(const fs::path& path) {
 
 }  // namespace
 
+fs::path ManifestPath(const fs::path& folder) { return folder / "kvdepot.manifest"; }
+fs::path IndexPath(const fs::path& folder) { return folder / "kvdepot.index"; }
+fs::path DataPath(const fs::path& folder, size_t number) {
+  return folder / fmt::format("kvdepot.data.{}", number);
+}
+fs::path JournalPath(const fs::path& folder) { return folder / "kvdepot.resize"; }
+
+bool IsUsable(const Manifest& manifest) {
+  return manifest.seal == SealOf(manifest) && manifest.data_files > 0 &&
+         manifest.data_files <= kMostDataFiles && manifest.data_file_bytes > 0 &&
+         manifest.data_file_bytes % kBlockBytes == 0 &&
+         manifest.data_file_bytes <= manifest.bytes / manifest.data_files &&
+         manifest.index_slots > 0 &&
+         manifest.index_slots <= (manifest.bytes - manifest.ring_bytes()) / sizeof(IndexEntry);
+}
+
 absl::StatusOr<std::optional<Manifest>> ReadManifest(const fs::path& folder) {
   const auto bytes = ReadFile(ManifestPath(folder), sizeof(Manifest));
   if (absl::IsNotFound(bytes.status())) return std::nullopt;
@@ -74,12 +76,11 @@ absl::StatusOr<std::optional<Manifest>> ReadManifest(const fs::path& folder) {
         "kvdepot, empty the folder, or give the disk tier another path",
         Quote(folder.string()), manifest.version, Manifest::kVersion));
   }
-  const bool usable = manifest.seal == SealOf(manifest) && HasPossibleSizes(manifest);
-  return usable ? std::optional(manifest) : std::nullopt;
+  return IsUsable(manifest) ? std::optional(manifest) : std::nullopt;
 }
 
 absl::Status CheckRoom(const fs::path& folder, uint64_t bytes) {
-  struct statvfs disk {};
+  struct statvfs disk{};
   if (statvfs(folder.c_str(), &disk) != 0) {
     return SystemError("cannot look at " + Quote(folder.string()));
   }
@@ -96,11 +97,15 @@ absl::Status CheckRoom(const fs::path& folder, uint64_t bytes) {
 absl::StatusOr<std::unique_ptr<Folder>> Folder::Open(const DiskOptions& options) {
   KVD_ASSIGN_OR_RETURN(const Manifest fresh, Manifest::For(options.bytes));
   KVD_ASSIGN_OR_RETURN(UniqueFd lock, Lock(options.path));
+  KVD_RETURN_IF_ERROR(ReadManifest(options.path).status());  // A newer format is left untouched.
+  KVD_RETURN_IF_ERROR(FinishResize(options.path));
   KVD_ASSIGN_OR_RETURN(const std::optional<Manifest> found, ReadManifest(options.path));
   const bool fits = found && found->bytes == options.bytes;
   std::unique_ptr<Folder> folder(new Folder(options.path, std::move(lock), fits ? *found : fresh));
 
-  const absl::Status opened = fits ? folder->OpenFiles() : absl::NotFoundError("its size changed");
+  absl::Status opened = found ? absl::OkStatus() : absl::NotFoundError("it has no manifest");
+  if (found && !fits) opened = Resize(options.path, *found, fresh);
+  if (opened.ok()) opened = folder->OpenFiles();
   if (!opened.ok()) {
     if (!absl::IsNotFound(opened)) return opened;
     KVD_RETURN_IF_ERROR(CheckRoom(options.path, options.bytes));
@@ -110,6 +115,15 @@ absl::StatusOr<std::unique_ptr<Folder>> Folder::Open(const DiskOptions& options)
   const std::span data = std::span(folder->files_).first(folder->manifest_.data_files);
   folder->direct_ = options.io == IoMode::kAuto && std::ranges::all_of(data, UseDirectIo);
   return folder;
+}
+
+absl::Status Folder::Resize(const fs::path& path, const Manifest& from, const Manifest& to) {
+  if (from.data_files != to.data_files) return absl::NotFoundError("its files cannot be resized");
+  if (to.bytes > from.bytes) KVD_RETURN_IF_ERROR(CheckRoom(path, to.bytes));
+  Folder old(path, UniqueFd(), from);
+  KVD_RETURN_IF_ERROR(old.OpenFiles());
+  KVD_RETURN_IF_ERROR(PlanResize(old, to));
+  return FinishResize(path);
 }
 
 Folder::Folder(fs::path path, UniqueFd lock, const Manifest& manifest)

@@ -8,6 +8,14 @@
 
 namespace kvdepot::tiers::disk {
 
+std::filesystem::path ManifestPath(const std::filesystem::path& folder);
+std::filesystem::path IndexPath(const std::filesystem::path& folder);
+std::filesystem::path DataPath(const std::filesystem::path& folder, size_t number);
+std::filesystem::path JournalPath(const std::filesystem::path& folder);
+
+// Whether it is sealed, and its files fit in the size that it was made for.
+bool IsUsable(const Manifest& manifest);
+
 // The manifest in a folder: unset if there is none or it is damaged, and an error if it is of an
 // unknown kind.
 absl::StatusOr<std::optional<Manifest>> ReadManifest(const std::filesystem::path& folder);
@@ -19,7 +27,7 @@ absl::Status CheckRoom(const std::filesystem::path& folder, uint64_t bytes);
 // are left alone. Descriptors keep their numbers, even when the files are made anew.
 class Folder {
  public:
-  // Starts afresh if the files are missing, incomplete, or made for another size.
+  // Resizes files that were made for another size. Starts afresh if they are missing or incomplete.
   static absl::StatusOr<std::unique_ptr<Folder>> Open(const DiskOptions& options);
 
   // Fails if a file has been deleted or cut. Does no I/O.
@@ -32,11 +40,16 @@ class Folder {
   const UniqueFd& index() const { return files_.back(); }
   const UniqueFd& data(size_t number) const { return files_[number]; }
   std::filesystem::path tokens_path() const { return path_ / "kvdepot.tokens"; }
+  const std::filesystem::path& path() const { return path_; }
   std::string name() const;
   bool direct() const { return direct_; }
 
  private:
   Folder(std::filesystem::path path, UniqueFd lock, const Manifest& manifest);
+
+  // Returns a NotFound error if there is nothing to keep.
+  static absl::Status Resize(const std::filesystem::path& path, const Manifest& from,
+                             const Manifest& to);
 
   std::filesystem::path PathOf(size_t file) const;
   uint64_t SizeOf(size_t file) const;

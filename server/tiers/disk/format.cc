@@ -26,8 +26,29 @@ absl::StatusOr<Manifest> Manifest::For(uint64_t bytes) {
   return manifest;
 }
 
+IndexEntry IndexEntry::Of(const Record& record, uint64_t position, uint64_t checksum) {
+  static_assert(limits::kObjectBytes <= UINT32_MAX);
+  IndexEntry entry{RecordHeader::Of(record), position, checksum, record.placement.prompt,
+                   record.placement.chunk};
+  entry.packed_header.object_bytes |= uint64_t{record.provenance.stored_at} << 32;
+  entry.packed_header.stored_bytes |= uint64_t{record.provenance.salt} << 32;
+  return entry;
+}
+
+RecordHeader IndexEntry::header() const {
+  RecordHeader header = packed_header;
+  header.object_bytes &= UINT32_MAX;
+  header.stored_bytes &= UINT32_MAX;
+  return header;
+}
+
+Provenance IndexEntry::provenance() const {
+  return {static_cast<uint32_t>(packed_header.object_bytes >> 32),
+          static_cast<uint32_t>(packed_header.stored_bytes >> 32)};
+}
+
 uint64_t Manifest::index_bytes() const { return index_slots * sizeof(IndexEntry); }
 
-uint64_t Manifest::most_tokens() const { return std::min<uint64_t>(index_slots, 65536); }
+uint64_t Manifest::most_tokens() const { return std::min<uint64_t>(index_slots, kMostTokens); }
 
 }  // namespace kvdepot::tiers::disk

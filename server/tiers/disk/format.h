@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/limits.h"
+#include "server/tiers/cipher.h"
 #include "server/tiers/record_format.h"
 
 namespace kvdepot::tiers::disk {
@@ -16,6 +17,11 @@ constexpr uint64_t WholeBlocks(uint64_t bytes) {
   return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
 }
 
+// Without the padding to a whole block.
+inline uint64_t BytesOnDisk(const RecordHeader& header) {
+  return header.stored_bytes + (header.is_encrypted() ? Message::kOverhead : 0);
+}
+
 // A structure ends with a checksum of the rest of it.
 template <typename T>
 uint64_t SealOf(const T& value) {
@@ -24,6 +30,7 @@ uint64_t SealOf(const T& value) {
 
 struct Manifest {
   static constexpr uint32_t kVersion = 1;
+  static constexpr uint64_t kMostTokens = 65536;
 
   // Divides `bytes` among the files.
   static absl::StatusOr<Manifest> For(uint64_t bytes);
@@ -44,13 +51,38 @@ struct Manifest {
 static_assert(sizeof(Manifest) == 64);
 
 struct IndexEntry {
-  RecordHeader header;
+  static IndexEntry Of(const Record& record, uint64_t position, uint64_t checksum);
+
+  RecordHeader header() const;
+  Provenance provenance() const;
+
+  // No object reaches 4 GiB, so the upper halves of its two sizes carry the provenance.
+  RecordHeader packed_header;
   uint64_t position = 0;
-  uint64_t checksum = 0;  // Of the header and the record's bytes.
-  uint64_t spare = 0;
+  uint64_t checksum = 0;  // Of the header and the record's bytes; 0 if they are encrypted.
+  uint32_t prompt = 0;    // These two are of its Placement, for a resize.
+  uint32_t chunk = 0;
   uint64_t seal = 0;
 };
 static_assert(sizeof(IndexEntry) == 128);
+
+// The journal of a resize is this, a ResizeEntry for each record that is kept, the bytes of the
+// carried records, and the checksum of all that.
+struct ResizeHeader {
+  Manifest manifest;  // The new one.
+  uint64_t old_data_file_bytes = 0;
+  uint64_t entries = 0;
+};
+static_assert(sizeof(ResizeHeader) == 80);
+
+struct ResizeEntry {
+  static constexpr uint64_t kInPlace = UINT64_MAX;
+  static constexpr uint64_t kCarried = UINT64_MAX - 1;
+
+  IndexEntry entry;     // For the new index.
+  uint64_t source = 0;  // Its offset in the old ring, or one of the above.
+};
+static_assert(sizeof(ResizeEntry) == 136);
 
 // The file of tokens is a list of these, and then their checksum.
 struct TokenEntry {

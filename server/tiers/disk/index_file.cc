@@ -9,14 +9,19 @@ namespace {
 // New records follow the last one, so an impossible entry would make every later write fail.
 bool LiesInRing(const IndexEntry& entry, const Manifest& manifest) {
   return entry.position % kBlockBytes == 0 && entry.position <= INT64_MAX &&
-         entry.header.stored_bytes <= manifest.ring_bytes();
+         BytesOnDisk(entry.header()) <= manifest.ring_bytes();
+}
+
+IndexChange Sealed(IndexEntry entry, uint32_t slot) {
+  entry.seal = SealOf(entry);
+  return {slot, std::bit_cast<decltype(IndexChange::bytes)>(entry)};
 }
 
 }  // namespace
 
-absl::StatusOr<std::deque<Listing>> ReadIndex(const Folder& folder) {
+absl::Status ForEachEntry(const Folder& folder,
+                          absl::FunctionRef<void(const IndexEntry&, uint32_t slot)> take) {
   const Manifest& manifest = folder.manifest();
-  std::deque<Listing> listings;
   std::vector<IndexEntry> entries(kMiB / sizeof(IndexEntry));
   for (uint32_t slot = 0; slot < manifest.index_slots;) {
     const ssize_t bytes = pread(folder.index().get(), entries.data(),
@@ -26,21 +31,42 @@ absl::StatusOr<std::deque<Listing>> ReadIndex(const Folder& folder) {
           "cannot read the index in {} (check the disk, or empty the folder)", folder.name()));
     }
     for (const IndexEntry& entry : std::span(entries).first(bytes / sizeof(IndexEntry))) {
-      const RecordHeader& header = entry.header;
-      if (header.IsKnown() && entry.seal == SealOf(entry) && LiesInRing(entry, manifest)) {
-        listings.push_back({header.Id(), header.scope, header.generation, header.stored_bytes,
-                            entry.position, entry.checksum, slot});
+      if (entry.header().IsKnown() && entry.seal == SealOf(entry) && LiesInRing(entry, manifest)) {
+        take(entry, slot);
       }
       ++slot;
     }
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::deque<Listing>> ReadIndex(const Folder& folder) {
+  std::deque<Listing> listings;
+  KVD_RETURN_IF_ERROR(ForEachEntry(folder, [&](const IndexEntry& entry, uint32_t slot) {
+    const RecordHeader header = entry.header();
+    listings.push_back({header.Id(), header.scope, header.generation, BytesOnDisk(header),
+                        entry.provenance(), entry.position, entry.checksum, slot});
+  }));
   return listings;
 }
 
 IndexChange Listed(const Record& record, const Listing& listing) {
-  IndexEntry entry{RecordHeader::Of(record), listing.position, listing.checksum};
-  entry.seal = SealOf(entry);
-  return {listing.slot, std::bit_cast<decltype(IndexChange::bytes)>(entry)};
+  return Sealed(IndexEntry::Of(record, listing.position, listing.checksum), listing.slot);
+}
+
+absl::Status ClearInIndex(const Folder& folder, const Clearance& clearance) {
+  std::vector<IndexChange> changes;
+  changes.reserve(clearance.emptied.size() + clearance.kept.size());
+  for (const uint32_t slot : clearance.emptied) changes.push_back({slot});
+  for (const auto& [slot, position] : clearance.kept) {
+    IndexEntry entry;
+    KVD_RETURN_IF_ERROR(
+        ReadAt(folder.index(), slot * sizeof entry, std::as_writable_bytes(std::span(&entry, 1))));
+    if (entry.seal != SealOf(entry)) continue;
+    entry.position = position;
+    changes.push_back(Sealed(entry, slot));
+  }
+  return ChangeIndex(folder, changes);
 }
 
 absl::Status ChangeIndex(const Folder& folder, std::span<const IndexChange> changes) {

@@ -1,4 +1,4 @@
-// The index on disk: a ring of slots, each empty or with the entry of one complete record.
+// The index on disk: an array of slots, each empty or with the entry of one complete record.
 
 #pragma once
 
@@ -10,6 +10,8 @@
 namespace kvdepot::tiers::disk {
 
 // All sound entries, in the order of their slots.
+absl::Status ForEachEntry(const Folder& folder,
+                          absl::FunctionRef<void(const IndexEntry&, uint32_t slot)> take);
 absl::StatusOr<std::deque<Listing>> ReadIndex(const Folder& folder);
 
 struct IndexChange {
@@ -20,5 +22,6 @@ struct IndexChange {
 IndexChange Listed(const Record& record, const Listing& listing);
 
 absl::Status ChangeIndex(const Folder& folder, std::span<const IndexChange> changes);
+absl::Status ClearInIndex(const Folder& folder, const Clearance& clearance);
 
 }  // namespace kvdepot::tiers::disk

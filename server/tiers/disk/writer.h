@@ -5,6 +5,7 @@
 #include "server/tiers/deadline_executor.h"
 #include "server/tiers/disk/index_file.h"
 #include "server/tiers/disk/lane.h"
+#include "server/tiers/disk/record_stream.h"
 #include "server/tiers/disk/write_budget.h"
 #include "server/tiers/meter.h"
 
@@ -25,27 +26,32 @@ class Writer {
   Writer(Parts parts, std::unique_ptr<IoQueue> queue, uint64_t bytes_per_day)
       : parts_(parts), lane_(std::move(queue)), budget_(bytes_per_day) {}
 
-  // Adds to the tally all but the failed.
+  // Sets the outcome of all records but the failed.
   absl::Status Write(std::span<const Record> records, WriteMode mode, absl::Time deadline,
-                     Tally& tally);
+                     std::span<Outcome> outcomes);
+  // Overwrites a part of the ring that holds no record with zeros, unless that is all it has.
+  absl::Status Zero(const Listing& gap, absl::Time deadline);
 
  private:
   struct Round {
-    std::vector<const Record*> records;
+    std::vector<size_t> records;  // Their places in the call.
     std::vector<Listing> listings;
-    absl::flat_hash_set<Key> ids;
-    uint64_t bytes = 0;
+    Clearance clearance;
+  };
+  // How far a call has come.
+  struct Cursor {
+    size_t next = 0;
+    bool paid = false;  // The budget has been charged for the next record.
   };
 
-  // Takes the next round from the front of `records`.
-  Round Choose(std::span<const Record>& records, WriteMode mode, Tally& tally);
-  absl::Status Append(Round& round, absl::Time deadline);
-  absl::Status Apply(std::vector<IndexChange> changes, absl::Time deadline);
+  Round Choose(std::span<const Record> records, WriteMode mode, Cursor& cursor,
+               std::span<Outcome> outcomes);
+  absl::Status Append(std::span<const Record> records, Round& round, absl::Time deadline);
 
   const Parts parts_;
   Lane lane_;
   WriteBudget budget_;
-  RecordChecksum checksum_;
+  RecordStream stream_;
 };
 
 }  // namespace kvdepot::tiers::disk

@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <future>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -23,7 +24,7 @@ struct CUstream_st;
 namespace kvdepot {
 
 struct ClientOptions {
-  std::string socket;  // Empty for the daemon's default.
+  std::string socket;  // Empty to look for the daemon, as the CLI does.
   Namespace name_space;
   std::string tenant;    // Empty for the one that the token or the user is bound to, or "default".
   std::string token;     // The tenant's secret, if the daemon's settings give it one.
@@ -38,11 +39,25 @@ struct ClientOptions {
   // What holds those tensors and arrays that are in host memory.
   std::vector<SharedMemory> host_memory;
 
+  // A daemon that does not answer for this long is taken for frozen, and the lookup misses.
   std::chrono::milliseconds lookup_timeout{500};
 
   // The UUID of a GPU on which the daemon takes its memory, for good, before this client is
   // attached. An engine that fills the GPU does this, without a layout, before it measures.
   std::string reserve_gpu;
+
+  // How long a lookup may take while a live daemon fetches its hit from a lower tier. If it is
+  // unset, the daemon decides; but a `lookup_timeout` other than the default then limits this too.
+  std::optional<std::chrono::milliseconds> fetch_timeout;
+
+  // Neither of these decides what is shared. Operators see the first in place of the model. The
+  // second names the options that the keys cover, so that they can be told which one has changed.
+  std::string display_name;
+  std::map<std::string, std::string> key_options;
+
+  // The engine's number of ranks, given here and not in the namespace so that engines of other
+  // tensor-parallel sizes share its objects. Every layer must then give its `heads`.
+  uint32_t instance_ranks = 0;
 };
 
 // How the daemon is set up.
@@ -53,14 +68,52 @@ struct DaemonInfo {
   bool has_lower_tiers = false;
 };
 
+// Which ranks a lookup is about. Where that is not all of them, the engine must resume from a
+// length that is in the `lengths` of every hit. The numbers are those of the protocol.
+enum class LookupRanks {
+  kAll = 0,
+  kLocal = 1,  // Those that have attached to this daemon, for an engine that spans machines.
+  kOwn = 2,    // Only the caller, for an engine whose ranks each ask for themselves.
+};
+
+// What an engine may add to a lookup.
+struct LookupOptions {
+  // These chunks have just missed under other keys. The daemon's hit rate counts what they hit, but
+  // does not count their tokens as asked for again.
+  bool second_try = false;
+  // How fast the engine would compute them, if it knows. A slower fetch is then given up.
+  double prefill_tokens_per_second = 0;
+  // Names the conversation, which helps eviction to follow it from turn to turn.
+  std::string session;
+  uint32_t prefills = 1;  // The requests that would share that rate, this one included.
+  std::string salt;       // The keys' salt, so that a purge by salt finds them.
+
+  // The rest is for `kvdepot explain`.
+  std::string request_id;
+  uint32_t first_chunk = 0;   // How many the engine holds, and has left out of the keys.
+  std::optional<Key> parent;  // The key of the last of those.
+  std::string prompt_id;      // A hash of the prompt's start that does not cover `key_options`.
+
+  LookupRanks ranks = LookupRanks::kAll;
+};
+
 // The longest prefix that every rank can resume from.
 struct Hit {
   uint32_t chunks = 0;
   uint64_t lease = 0;   // Any rank of the instance may load under it. Load it or release it.
-  absl::Status status;  // Why it is a miss, if that is not the cache's content.
+  absl::Status status;  // Set if the miss is due to a failure.
   // The prefix that is cached but for a window or a recurrent state. If it is longer than the hit,
   // store those for its end, where this prompt leaves an earlier one.
   uint32_t shared_chunks = 0;
+  // The parts of the hit that were fetched from the lower tiers.
+  uint32_t disk_chunks = 0;
+  uint32_t cluster_chunks = 0;
+  // With kOwn, or if there are remote ranks: every length from which the ranks can resume, in
+  // ascending order. The lease serves each, but keeps only the longest one's windows from eviction.
+  std::vector<uint32_t> lengths;
+  std::vector<uint32_t> remote_ranks;  // The ranks that kLocal has left out.
+  // From Locate, for each key: bit 0 is set if the host pool has it, and bit 1 if the disk does.
+  std::vector<uint8_t> places;
 };
 
 // Where one engine group keeps the chunks of a transfer. A negative number means "none".
@@ -98,6 +151,7 @@ struct StoreRequest {
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
   // The chunk whose key comes first. Of the keys before `first_chunk`, only the last is needed.
   uint32_t keys_from = 0;
+  std::string salt;  // As in LookupOptions.
 };
 
 // One rank's or scheduler's attachment. It attaches in the background, and again whenever the
@@ -126,11 +180,25 @@ class Client {
 
   // Leave out leading chunks that the engine already holds.
   std::future<Hit> Lookup(std::span<const Key> keys);
-  // A `second_try` is for chunks that have just missed under other keys. The daemon's hit rate
-  // counts what it hits, but does not count its tokens as asked for again.
-  std::future<Hit> Lookup(std::span<const Key> keys, bool second_try);
+  std::future<Hit> Lookup(std::span<const Key> keys, const LookupOptions& options);
   // Gives up a lease for all ranks. One that has ended is ignored.
   void Release(uint64_t lease);
+
+  // Hints. Each result has the leading chunks that the host pool then holds, and no lease. It need
+  // not be waited for.
+  //
+  // Makes a prompt's chunks the last to be evicted for up to 24 hours, also if they are stored
+  // later. Under a name that is in use, it adds the keys and never shortens the time.
+  std::future<Hit> Retain(const std::string& name, std::span<const Key> keys,
+                          std::chrono::milliseconds time);
+  // Ends that early, whichever engine of the namespace asked for it. An unknown name is ignored.
+  std::future<Hit> ReleaseRetained(const std::string& name);
+  // Brings what a lookup of these keys would need from the lower tiers into the host pool.
+  std::future<Hit> Prefetch(std::span<const Key> keys, const std::string& salt = "");
+
+  // Says in Hit::places which of these chunks, of any prompts, the machine holds. It changes
+  // nothing. Give a salt for each key, or none.
+  std::future<Hit> Locate(std::span<const Key> keys, std::span<const std::string> salts = {});
 
   Operation Load(const LoadRequest& request);
   Operation Store(const StoreRequest& request);
