@@ -79,7 +79,7 @@ def measure(model: Any, socket: str, tokens: int, rounds: int) -> None:
             for layer, (keys, values) in enumerate(zip(prefix[::2], prefix[1::2], strict=True)):
                 cache.update(keys, values, layer)
             resident_ms, resident = timed(lambda: generate(**{cache_argument(model): cache}))
-            link_ms, _ = timed(lambda: target.copy_(pinned, non_blocking=True))
+            pcie_ms, _ = timed(lambda: target.copy_(pinned, non_blocking=True))
 
             # Otherwise the buffer would still hold the right bytes, and the check prove nothing.
             for pair in prefix_cache._buffer._tensors.values():
@@ -92,18 +92,18 @@ def measure(model: Any, socket: str, tokens: int, rounds: int) -> None:
             if not all(map(torch.equal, loaded_prefix, prefix)):
                 raise SystemExit("the loaded KV differs from the computed KV")
             logits.append((loaded.output.logits[0], resident.logits[0]))
-            return [recomputed_ms, loaded_ms, resident_ms, link_ms]
+            return [recomputed_ms, loaded_ms, resident_ms, pcie_ms]
 
         one_round()
         results = [one_round() for _ in range(rounds)]
 
-    recomputed, loaded, resident, link = map(statistics.median, zip(*results, strict=True))
+    recomputed, loaded, resident, pcie = map(statistics.median, zip(*results, strict=True))
     ratios = [each[1] / (each[2] + each[3]) for each in results]
     print(
         f"{tokens} tokens, {size / 2**30:.2f} GiB: recomputed {recomputed:.1f} ms, loaded "
-        f"{loaded:.1f} ms, resident {resident:.1f} ms, link {link:.1f} ms "
-        f"({size / link / 1e6:.1f} GB/s); loaded / (resident + link) = "
-        f"{loaded / (resident + link):.2f}, by round {min(ratios):.2f} to {max(ratios):.2f}"
+        f"{loaded:.1f} ms, resident {resident:.1f} ms, PCIe {pcie:.1f} ms "
+        f"({size / pcie / 1e6:.1f} GB/s); loaded / (resident + PCIe) = "
+        f"{loaded / (resident + pcie):.2f}, by round {min(ratios):.2f} to {max(ratios):.2f}"
     )
     # A kernel need not repeat itself exactly, so the resident rounds are the yardstick.
     gaps = (torch.stack([torch.cat(pair) for pair in logits]) - logits[0][1]).abs().amax((0, 2))

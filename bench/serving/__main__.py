@@ -24,7 +24,7 @@ from .systems import SYSTEMS
 _PEERS = ["pegaflow", "lmcache"]
 _WORKLOADS = [
     *(each.name for each in workloads.ONE_ENGINE),
-    *("full-pool", "agents", "replicas", "capacity"),
+    *("daemon-restart", "full-pool", "agents", "replicas", "capacity"),
 ]
 
 
@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=_WORKLOADS, help="`replicas` includes the restart")
     add("--rounds", type=int, default=3)
     add("--eviction-rounds", type=int, default=3, help="rounds of full-pool and agents")
-    add("--agents-trace", type=Path, help="in the format of `kvdepot-bench replay`, or its .xz")
+    add("--agents-trace", type=Path, help="in the format of `kvdepot replay`, or its .xz")
     add("--agents-requests", type=int, default=150, help="in each round")
     add("--engine-flags", type=shlex.split, default=[], help="more flags for every `vllm serve`")
     arguments = parser.parse_args()
@@ -78,6 +78,7 @@ def find_gpu() -> tuple[str, int | None]:
 def run_shape(runner: Runner, arguments: argparse.Namespace) -> None:
     systems = [SYSTEMS[name] for name in arguments.systems]
     rows = [(each, arguments.rounds) for each in workloads.ONE_ENGINE]
+    rows.append((workloads.DAEMON_RESTART, arguments.rounds))
     rows.append((workloads.FULL_POOL, arguments.eviction_rounds))
     if arguments.agents_trace:
         agents = workloads.agents(arguments.agents_trace, arguments.agents_requests)

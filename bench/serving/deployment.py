@@ -48,12 +48,12 @@ class Deployment:
         self._plan = plan
         self._name = f"{plan.shape.name}.{system.name}"
         self._cleanup = ExitStack()
+        log = plan.logs / f"{self._name}.server.log"
+        self.setting = Setting(plan.host_bytes, plan.engines, log, self._cleanup)
 
     def start(self) -> None:
-        plan, log = self._plan, self._plan.logs / f"{self._name}.server.log"
-        setting = Setting(plan.host_bytes, plan.engines, log, self._cleanup)
-        self._transfer_config = self.system.start(setting)
-        self.start_engines(plan.engines)
+        self._transfer_config = self.system.start(self.setting)
+        self.start_engines(self._plan.engines)
 
     def start_engines(self, count: int) -> None:
         plan = self._plan

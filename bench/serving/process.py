@@ -45,15 +45,15 @@ class Process:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self.log = log
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                command,
-                env={**os.environ, "PYTHONPATH": path, **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        self._command = command
+        self._environment = {**os.environ, "PYTHONPATH": path, **environment}
+        self._process = self._start()
+
+    def restart(self, signal_number: int) -> None:
+        """Starts the command again as soon as the signal has ended it."""
+        self._process.send_signal(signal_number)
+        self._process.wait()
+        self._process = self._start()
 
     def wait_until(self, is_ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _PATIENCE
@@ -83,3 +83,14 @@ class Process:
             with suppress(psutil.NoSuchProcess):
                 while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:
                     time.sleep(0.02)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        with self.log.open("ab") as output:
+            return subprocess.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )

@@ -16,9 +16,15 @@ _COLUMNS = {
     "tpot_ms": "TPOT ms",
     "p99_tpot_ms": "p99 TPOT",
     "hit_rate": "hit rate",
+    "missed_requests": "misses",
     "loaded_documents_per_batch": "docs loaded",
 }
-_UNITS = {"ttft_ms": "ms, less is better", "requests_per_s": "requests/s", "tokens": "tokens"}
+_UNITS = {
+    "ttft_ms": "ms, less is better",
+    "last_miss_ms": "ms, less is better",
+    "requests_per_s": "requests/s",
+    "tokens": "tokens",
+}
 
 
 def tables(results: Results) -> Iterator[str]:
@@ -40,7 +46,7 @@ def _table(shape: ShapeResults, row: Row) -> Iterator[str]:
     first = next(iter(row.rounds.values()))[0]
     columns = [name for name in _COLUMNS if name in first and name != row.headline]
     with_pcie = bool(shape.pcie_bytes_per_s) and "loaded_bytes_per_s" in first
-    yield f"\n{row.title} ({_UNITS[row.headline]}); the lead is over {rival}"
+    yield f"\n{row.title} ({_UNITS[row.headline]})" + f"; the lead is over {rival}" * bool(rival)
     heads = [*(_COLUMNS[name] for name in columns), *["of PCIe"] * with_pcie]
     yield f"{'':26}{'median':>10}{'range':>20}{'lead':>7}" + "".join(f"{h:>12}" for h in heads)
     for system in row.rounds:

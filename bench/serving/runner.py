@@ -41,7 +41,9 @@ class Runner:
             references: dict[str, list[Answer]] = {}
             self._each(wave, partial(self._store_documents, references))
             for workload, rounds in rows:
-                if workload.loads_documents:
+                if workload is workloads.DAEMON_RESTART:
+                    self._measure([d for d in wave if d.setting.restart_server], workload, rounds)
+                elif workload.loads_documents:
                     self._measure(wave, workload, rounds)
             self._each(wave, partial(self._check_documents, references))
             self._each(wave, self._measure_pcie)

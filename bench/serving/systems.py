@@ -17,7 +17,7 @@ from pathlib import Path
 from .process import HOST, Process, ServerError, free_port, is_listening
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setting:
     """What a system is started with. `cleanup` stops what it starts."""
 
@@ -25,6 +25,8 @@ class Setting:
     engines: int
     log: Path
     cleanup: ExitStack
+    # Set by a system whose pool outlives its server. It ends the server with this signal.
+    restart_server: Callable[[int], None] | None = None
 
 
 # Returns vLLM's --kv-transfer-config for one more engine.
@@ -81,12 +83,18 @@ def _program(name: str) -> str:
     return found
 
 
-def start_kvdepot(setting: Setting, *flags: str, by_layer: bool = False) -> TransferConfig:
+def start_kvdepot(
+    setting: Setting, *flags: str, by_layer: bool = False, surviving: bool = False
+) -> TransferConfig:
     folder = setting.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
     socket = f"{folder}/socket"
-    size = f"--host-pool-size={setting.host_bytes}"
-    daemon = Process([_program("kvdepotd"), "--socket", socket, size, *flags], {}, setting.log)
+    flags += (f"--host-pool-size={setting.host_bytes}",)
+    if surviving:
+        pool = setting.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+        flags += (f"--host-pool-path={pool}",)
+    daemon = Process([_program("kvdepotd"), "--socket", socket, *flags], {}, setting.log)
     setting.cleanup.callback(daemon.kill)
+    setting.restart_server = daemon.restart if surviving else None
 
     def is_ready() -> bool:
         command = [_program("kvdepot"), "--socket", socket, "status", "--json"]
@@ -183,6 +191,7 @@ SYSTEMS = {
             environment={"VLLM_KV_CACHE_LAYOUT": "LBNHC"},
             is_variant=True,
         ),
+        System("kvdepot-surviving", partial(start_kvdepot, surviving=True), is_variant=True),
         System("pegaflow", _start_pegaflow),
         System("lmcache", _start_lmcache, environment=_LMCACHE_QUIET),
     )

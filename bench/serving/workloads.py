@@ -1,13 +1,18 @@
 """The workloads. Every system gets the same prompts, in the same order."""
 
+import itertools
 import json
 import lzma
 import random
+import signal
+import time
 import zlib
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from threading import Event, Semaphore
 
 import numpy
 
@@ -155,6 +160,43 @@ def _after_restart(deployment: Deployment, number: int) -> Figures:
     return measure(deployment, [requests], 3, forget=False)
 
 
+def _daemon_restart(deployment: Deployment, number: int) -> Figures:
+    """Even rounds kill the daemon, and odd ones stop it. A request that fails ends the run."""
+    restart, shape = deployment.setting.restart_server, deployment.shape
+    assert restart is not None
+    turns, hits, done = itertools.count(), Semaphore(0), Event()
+    missed: list[float] = []  # When each request that missed was sent.
+
+    def ask_until_done() -> None:
+        while not done.is_set():
+            turn, sent = next(turns), time.monotonic()
+            (request,) = _ask(shape, [turn % DOCUMENTS], 1, "daemon", number, turn)
+            if deployment.engines[0].complete(request.prompt).cached_tokens < shape.document_tokens:
+                missed.append(sent)
+            else:
+                hits.release()
+
+    def await_hits(count: int) -> None:
+        if not all(hits.acquire(timeout=60) for _ in range(count)):
+            raise deployment.engines[0].process.error("had no hit for a minute")
+
+    with ThreadPoolExecutor(_AT_A_TIME) as threads:
+        clients = [threads.submit(ask_until_done) for _ in range(_AT_A_TIME)]
+        try:
+            await_hits(DOCUMENTS)
+            signalled = time.monotonic()
+            restart(signal.SIGTERM if number % 2 else signal.SIGKILL)
+            while hits.acquire(blocking=False):
+                pass
+            await_hits(4 * DOCUMENTS)
+        finally:
+            done.set()
+            for client in clients:
+                client.result()
+    after = [sent - signalled for sent in missed if sent > signalled]
+    return {"last_miss_ms": 1e3 * max(after, default=0), "missed_requests": len(after)}
+
+
 MOST_ROUNDS_AFTER_RESTART = DOCUMENTS // 3
 _RATE = "requests_per_s"
 ONE_ENGINE = [
@@ -165,6 +207,9 @@ ONE_ENGINE = [
     Workload("no-reuse", "no reuse, 48 at a time", _RATE, _no_reuse(48, 8, 64)),
     Workload("no-reuse-256", "no reuse, 256 at a time", _RATE, _no_reuse(256, 64, 128)),
 ]
+DAEMON_RESTART = Workload(
+    "daemon-restart", "the last miss after a daemon restart", "last_miss_ms", _daemon_restart, True
+)
 FULL_POOL = Workload("full-pool", "12 new documents in a full pool", _RATE, _full_pool)
 REPLICAS = Workload("replicas", "two replicas", _RATE, _replicas)
 RESTART = Workload("restart", "TTFT after an engine restart", "ttft_ms", _after_restart)

@@ -264,6 +264,27 @@ def test_a_second_try_adds_its_hits_but_not_its_tokens(daemon):
     assert (counters["lookup_tokens"], counters["hit_tokens"]) == (12, 8)
 
 
+def test_hints_retain_release_and_prefetch(daemon, tmp_path):
+    settings = f"disk:\n  path: {tmp_path}\n  size: 4MiB\n"
+    daemon.kill()
+    daemon.start(settings)
+    with attach(daemon, new_cache()) as client:
+        store(client)
+        assert client.retain("chat", KEYS[:2], 60).wait() == kvdepot.Hit(2, 0, None)
+        daemon.holds(retentions=1, retained_bytes=512)
+        assert client.release_retained("chat").wait().error is None
+        daemon.holds(retentions=0, retained_bytes=0)
+        assert "24 hours" in client.retain("chat", KEYS, 1e6).wait().error.message
+    daemon.stop()
+    daemon.start(settings)
+    with attach(daemon, new_cache(), fetch_timeout=60) as client:
+        assert client.prefetch(KEYS).wait() == kvdepot.Hit(3, 0, None)
+        daemon.holds(objects=3, leases=0)
+        assert client.lookup(KEYS, session="chat", prefill_tokens_per_second=9).wait().chunks == 3
+    with pytest.raises(kvdepot.Error, match="fetch_timeout must be from"):
+        Client(MODEL, socket=daemon.socket, chunk_tokens=4, fetch_timeout=0)
+
+
 @pytest.mark.parametrize(("gpu", "message"), [("0", "give a UUID"), ("GPU-1", "does not see")])
 def test_a_gpu_that_cannot_be_reserved_is_named(daemon, gpu, message):
     with Client(

@@ -48,6 +48,13 @@ def test_it_exports_none_of_its_libraries():
     assert not any(name in symbols for name in ("cuda", "grpc", "protobuf"))
 
 
+def test_it_cannot_bind_to_another_packages_libraries():
+    symbols = run("nm", "--dynamic", "--undefined-only", kvdepot._native.__file__).split()
+    ours = [name for name in symbols if "grpc" in name or "protobuf" in name]
+    assert ours
+    assert [name for name in ours if ".kvdepot" not in name] == []
+
+
 def test_all_but_the_connector_imports_without_vllm():
     modules = "kvdepot.vllm, kvdepot.vllm._worker, kvdepot.vllm._scheduler"
     script = f"{without('vllm', 'torch')}import {modules}; print(kvdepot.vllm.__all__)"

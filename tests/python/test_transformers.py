@@ -1,5 +1,7 @@
+import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,6 +94,13 @@ def test_only_equal_weights_settings_and_salts_share(daemon):
     assert [hit(tuned, revision=name) for name in ("a", "b", "a")] == [0, 0, 32]
 
 
+def test_a_model_is_listed_and_purged_under_its_name(daemon):
+    with PrefixCache(load_model("pretrained"), socket=daemon.socket, max_tokens=64) as cache:
+        cache.generate(random_prompt(40), max_new_tokens=1)
+        assert models.PRETRAINED in daemon.run("namespaces").stdout
+        assert "Purged 2 objects" in daemon.run("purge", models.PRETRAINED, "--yes").stdout
+
+
 def test_without_a_daemon_everything_is_computed(daemon):
     model, prompt = load_model("windowed"), random_prompt(40)
     with PrefixCache(model, socket=daemon.socket, max_tokens=64) as cache:
@@ -100,6 +109,59 @@ def test_without_a_daemon_everything_is_computed(daemon):
         second = cache.generate(prompt, **GREEDY)
     assert second.hit_tokens == 0
     assert torch.equal(second.sequences, first.sequences)
+
+
+def test_the_result_can_be_used_as_the_models_own(daemon):
+    model, prompt = load_model("full"), random_prompt(40)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.PRETRAINED)
+    as_dict = {"return_dict_in_generate": True, "output_scores": True, **GREEDY}
+    tensor, output = plain_generate(model, prompt), model.generate(prompt, **as_dict)
+    with PrefixCache(model, socket=daemon.socket, max_tokens=64) as cache:
+        result = cache.generate(prompt, **GREEDY)
+        assert torch.equal(result, tensor) and torch.equal(result[0, 40:], tensor[0, 40:])
+        assert (len(result), result.shape, result.tolist()) == (1, tensor.shape, tensor.tolist())
+        assert [row.tolist() for row in result] == tensor.tolist()
+        assert tokenizer.batch_decode(result) == tokenizer.batch_decode(tensor)
+        assert result.scores is None
+        assert pickle.loads(pickle.dumps(result)).tolist() == tensor.tolist()
+
+        result = cache.generate(prompt, **as_dict)
+        assert result.hit_tokens == 32
+        assert list(result) == list(result.keys()) == list(output) and "scores" in result
+        assert torch.equal(result[0], tensor) and torch.equal(result["sequences"], tensor)
+        torch.testing.assert_close(result.scores, output.scores, rtol=1e-3, atol=1e-3)
+        with pytest.raises(AttributeError, match="score"):
+            _ = result.score
+        steps = cache.generate(prompt, output_hidden_states=True, **GREEDY).hidden_states
+        assert len(steps) == GREEDY["max_new_tokens"]
+
+
+def test_calls_from_several_threads_do_not_mix(daemon):
+    model, prompts = load_model("windowed"), [random_prompt(50) for _ in range(4)] * 2
+    with PrefixCache(model, socket=daemon.socket) as cache, ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda prompt: cache.generate(prompt, **GREEDY), prompts))
+    assert sum(each.hit_tokens for each in results) == 4 * 48
+    assert all(map(torch.equal, results, (plain_generate(model, each) for each in prompts)))
+
+
+def test_an_argument_of_a_wrong_type_is_named(daemon):
+    model, prompt = load_model("full"), random_prompt(40)
+    for name, value in [("model", "gpt2"), ("max_tokens", "64"), ("revision", 1), ("socket", None)]:
+        with pytest.raises(TypeError, match=f"^{name} is of type {type(value).__name__}; give"):
+            PrefixCache(**{"model": model, name: value})
+    with PrefixCache(model, socket=daemon.socket, max_tokens=64) as cache:
+        for name, value in [
+            ("input_ids", "Hello"),
+            ("input_ids", prompt.tolist()),
+            ("input_ids", transformers.BatchEncoding({"input_ids": prompt})),
+            ("input_ids", prompt.float()),
+            ("attention_mask", [[1] * 40]),
+            ("salt", 7),
+        ]:
+            with pytest.raises(TypeError, match=f"^{name} .*; give"):
+                cache.generate(**{"input_ids": prompt, name: value})
+        with pytest.raises(ValueError, match="give one row"):
+            cache.generate(prompt[:, :0])
 
 
 def test_what_keys_cannot_cover_is_refused(daemon):

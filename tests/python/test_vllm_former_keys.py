@@ -45,6 +45,11 @@ def test_ambiguous_keys_miss_and_say_so(start, name, caplog):
     assert "loads nothing stored under version 1 of its keys" in caplog.text
 
 
+def test_options_of_recurrent_state_do_not_matter_without_any(start, monkeypatch):
+    monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
+    assert start("full", mamba_ssm_cache_dtype="float32")[0].hit(PROMPT) == 128
+
+
 def test_other_weights_miss(start, start_engine):
     make_model_folder(Path("full"), b"other weights")
     assert start_engine(model="full").hit(PROMPT) == 0

@@ -69,7 +69,11 @@ def online(scheme, **config):
 )
 def test_an_option_that_changes_the_kv_misses(start_engine, first, second):
     """Failure case 40."""
-    assert [start_engine(**each).hit(PROMPT) for each in (first, second, first)] == [0, 0, 64]
+    engines = [start_engine(**each) for each in (first, second, first)]
+    asked = second.get("mamba_ssm_cache_dtype")
+    if asked and engines[1].scheduler.cache_config.mamba_ssm_cache_dtype != asked:
+        pytest.skip("vLLM overrides the option on this processor")
+    assert [engine.hit(PROMPT) for engine in engines] == [0, 0, 64]
 
 
 def test_a_variable_that_changes_the_kv_misses(start_engine, monkeypatch):

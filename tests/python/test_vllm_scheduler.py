@@ -298,6 +298,12 @@ def test_random_traffic(start_engine, daemon, layers, options):
     daemon.holds(leases=0, pending_transfers=0, in_use_objects=0)
 
 
+def test_a_multi_connector_can_report_our_statistics(start_engine):
+    multi = start_engine(in_multi_connector=True).scheduler.connector
+    sent = {"KvdepotConnector": {"loads": 2}}
+    assert multi.build_kv_connector_stats(sent).reduce() == sent
+
+
 def test_a_failed_load_is_recomputed_inside_a_multi_connector(start_engine, daemon):
     """Failure case 42."""
     engine = start_engine(in_multi_connector=True)

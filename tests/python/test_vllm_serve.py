@@ -1,69 +1,21 @@
 """`vllm serve` generates through the connector, with its own prefix cache off."""
 
-import json
-import os
 import re
-import signal
-import subprocess
-import sys
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
-import httpx
 import pytest
 import torch
 import transformers
 from support.daemon import eventually
 from support.engine import SCHEDULER
+from support.machines import two_machines
 from support.models import PRETRAINED, STORY, load_model, plain_generate
+from support.vllm_server import complete, serve, serve_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
-@contextmanager
-def serve(daemon, model, *flags, worker="cpu_kernels", **settings):
-    transfer = {
-        "kv_connector": "KvdepotConnector",
-        "kv_connector_module_path": "kvdepot.vllm.connector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"socket": daemon.socket, **settings},
-    }
-    address = f"{daemon.socket}.http"
-    command = [
-        *(sys.executable, "-m", "support.serve", "serve", model, "--uds", address),
-        *("--kv-transfer-config", json.dumps(transfer), "--no-enable-prefix-caching"),
-        *("--enable-prompt-tokens-details", "--skip-tokenizer-init", "--enforce-eager"),
-        *("--dtype", "float32", "--block-size", "32", "--max-model-len", "256"),
-        *("--kv-cache-memory-bytes", "64M", "--worker-cls", f"support.{worker}.Worker"),
-        *("--compilation-config", '{"custom_ops": ["none"]}', *flags),
-    ]
-    local = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
-    server = subprocess.Popen(
-        command, cwd=Path(__file__).parent, env=os.environ | local, start_new_session=True
-    )
-    http = httpx.Client(base_url="http://vllm", transport=httpx.HTTPTransport(uds=address))
-
-    def is_up():
-        assert server.poll() is None, "vLLM has exited"
-        with suppress(httpx.TransportError):
-            return http.get("/health").is_success
-
-    try:
-        eventually(is_up, seconds=900, pause=0.5)
-        yield http
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-        Path(address).unlink(missing_ok=True)
-
-
-def complete(http, prompt):
-    """Returns how many tokens hit, and the new ones."""
-    body = {"prompt": prompt, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
-    answer = http.post("/v1/completions", json=body, timeout=300).raise_for_status().json()
-    details = answer["usage"]["prompt_tokens_details"] or {}
-    return details.get("cached_tokens", 0), answer["choices"][0]["token_ids"]
+def answer_of(model, prompt):
+    return plain_generate(model, torch.tensor([prompt]))[0, len(prompt) :].tolist()
 
 
 @pytest.mark.parametrize("name", ["pretrained", "windowed"])
@@ -76,7 +28,7 @@ def test_a_prompt_hits_after_a_restart(daemon, tmp_path, name):
         path, flags = str(tmp_path), ("--tensor-parallel-size", "2")
         prompt = torch.randint(3, 512, (85,)).tolist()
         model.save_pretrained(path)
-    expected = plain_generate(model, torch.tensor([prompt]))[0, len(prompt) :].tolist()
+    expected = answer_of(model, prompt)
 
     with serve(daemon, path, *flags) as http:
         assert complete(http, prompt) == (0, expected)
@@ -95,7 +47,7 @@ def test_a_load_by_layer_fails_on_one_rank_and_then_succeeds(daemon, tmp_path):
     model = load_model("windowed")
     model.save_pretrained(tmp_path)
     other, prompt = torch.randint(3, 512, (2, 85)).tolist()
-    expected = plain_generate(model, torch.tensor([prompt]))[0, len(prompt) :].tolist()
+    expected = answer_of(model, prompt)
     flags = "--tensor-parallel-size", "2", "--scheduler-cls", SCHEDULER
 
     with serve(daemon, str(tmp_path), *flags, worker="failing_load", by_layer=True) as http:
@@ -111,3 +63,77 @@ def test_a_load_by_layer_fails_on_one_rank_and_then_succeeds(daemon, tmp_path):
             assert complete(http, prompt) == (64, expected)
         assert (count("kvdepot_failed_loads"), count("kvdepot_loads")) == (1, 3)
         assert count("num_preemptions") == 1
+
+
+def test_two_ranks_hit_what_one_stored(daemon, tmp_path):
+    model, prompt = load_model("windowed"), torch.randint(3, 512, (85,)).tolist()
+    model.save_pretrained(tmp_path)
+    for ranks, hit in [("1", 0), ("2", 64)]:
+        flags = "--tensor-parallel-size", ranks
+        with serve(daemon, str(tmp_path), *flags, share_across_tp=True) as http:
+            assert complete(http, prompt) == (hit, answer_of(model, prompt))
+            daemon.holds(pending_transfers=0)
+
+
+@pytest.mark.parametrize("split", ["--tensor-parallel-size", "--pipeline-parallel-size"])
+def test_an_engine_on_two_machines(tmp_path, split):
+    # With four layers, each stage of a pipeline has one of each kind.
+    model = load_model("windowed", layer_types=["sliding_attention", "full_attention"] * 2)
+    model.save_pretrained(tmp_path)
+    first, second = torch.randint(3, 512, (2, 200)).tolist()
+
+    with two_machines() as machines:
+        here, there = (each.daemon for each in machines)
+
+        def flags_of(number):
+            place = "--nnodes", "2", "--node-rank", str(number)
+            return split, "2", *place, "--master-addr", machines[0].address
+
+        def hit(prompt):
+            tokens, answer = complete(http, prompt)
+            assert answer == answer_of(model, prompt)
+            return tokens
+
+        def store_while_away(away, prompt):
+            """Only the other daemon gets the windows, which end at the last two chunks."""
+            assert away.run("drain").returncode == 0
+            assert hit(prompt) == 0
+            for each in (here, there):
+                each.holds(pending_transfers=0, leases=0)
+            assert away.run("resume").returncode == 0
+
+        with serve_on(machines, str(tmp_path), flags_of) as http:
+            assert hit(first) == 0
+            store_while_away(there, second[:65])
+            store_while_away(there, second)  # Here, 1, 2, 5 and 6 chunks can be resumed.
+            store_while_away(here, second[:129])  # There, 3 and 4 can.
+            store_while_away(here, second[:40])  # And 1, which is all that both have.
+        with serve_on(machines, str(tmp_path), flags_of) as http:
+            assert [hit(first), hit(second)] == [192, 32]
+            for daemon in (there, here):
+                assert daemon.status()["counters"]["loaded_bytes"] > 0
+                daemon.kill()
+                assert hit(first) == 0
+                daemon.start()
+                eventually(lambda: hit(first) == 192)
+            for each in (here, there):
+                each.holds(pending_transfers=0, leases=0)
+
+
+def test_data_parallel_engines_each_use_their_own_machines_daemon(tmp_path):
+    model, prompt = load_model("full"), torch.randint(3, 512, (85,)).tolist()
+    model.save_pretrained(tmp_path)
+    with two_machines() as machines:
+
+        def flags_of(number):
+            place = ["--data-parallel-start-rank", "1"] if number else []
+            sizes = "--data-parallel-size", "2", "--data-parallel-size-local", "1"
+            return *sizes, *place, "--data-parallel-address", machines[0].address
+
+        with serve_on(machines, str(tmp_path), flags_of) as http:
+            for number, machine in enumerate(machines):
+                for hit in (0, 64):
+                    answer = complete(http, prompt, {"X-data-parallel-rank": str(number)})
+                    assert answer == (hit, answer_of(model, prompt))
+                    machine.daemon.holds(pending_transfers=0)
+                assert machine.daemon.status()["counters"]["hit_tokens"] == 64

@@ -93,4 +93,4 @@ def test_failures_are_reported_and_not_raised(daemon, device):
     worker.detach()
     worker.start_loads([LoadJob("asleep", KEYS, blocks, lease=0)])
     assert worker.poll_loads() == {"asleep": False}
-    assert worker.counts == {"failed_loads": 2, "failed_stores": 1}
+    assert worker.statistics.counts == {"failed_loads": 2, "failed_stores": 1}

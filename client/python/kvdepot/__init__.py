@@ -6,7 +6,7 @@ Importing this does not import torch, so that a scheduler or a user of the stubs
 from kvdepot._client import Addresses, Client, Namespace, Slots
 from kvdepot._error import Error
 from kvdepot._keys import keys_from_hashes, keys_from_tokens
-from kvdepot._layout import AxisRole, EngineGroup, Layer
+from kvdepot._layout import AxisRole, EngineGroup, Heads, Layer
 from kvdepot._results import DaemonInfo, Hit, Lookup, Operation, Outcome
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "DaemonInfo",
     "EngineGroup",
     "Error",
+    "Heads",
     "Hit",
     "Layer",
     "Lookup",

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from kvdepot import _native
 from kvdepot._layout import EngineGroup, describe, in_order, tensors_of
@@ -48,8 +48,19 @@ class Client:
     on the CPU are first moved into shared memory, with their contents and all their views. On a
     GPU, a transfer starts when all that is now enqueued on torch's current stream has run.
 
+    A daemon that is silent for `lookup_timeout` seconds is taken for frozen. `fetch_timeout` is how
+    long a lookup may take while a live one fetches from a lower tier. Without it the daemon
+    decides; but a `lookup_timeout` other than the default then limits this too.
+
     `reserve_gpu` is the UUID of a GPU on which the daemon takes its memory, for good, before this
     client is attached. An engine that fills the GPU does that, without groups, before it measures.
+
+    Neither `display_name` nor `key_options` decides what is shared. Operators see the first in
+    place of the model. The second names the options that the keys cover, so that they can be told
+    which one has changed.
+
+    `instance_ranks` takes the place of the namespace's `ranks`, so that engines of other
+    tensor-parallel sizes share the objects. Every layer must then give its `heads`.
     """
 
     def __init__(
@@ -65,7 +76,11 @@ class Client:
         chunk_tokens: int = 0,
         slot_buffers: Sequence[torch.Tensor] = (),
         lookup_timeout: float = 0.5,
+        fetch_timeout: float | None = None,
         reserve_gpu: str = "",
+        display_name: str = "",
+        key_options: Mapping[str, str] | None = None,
+        instance_ranks: int = 0,
     ) -> None:
         options = _native.ClientOptions()
         options.namespace = _native.Namespace(
@@ -76,9 +91,14 @@ class Client:
         options.token = token
         options.instance = instance
         options.rank = rank
+        options.instance_ranks = instance_ranks
         options.chunk_tokens = chunk_tokens
         options.lookup_timeout = float(lookup_timeout)
+        if fetch_timeout is not None:
+            options.fetch_timeout = float(fetch_timeout)
         options.reserve_gpu = reserve_gpu
+        options.display_name = display_name
+        options.key_options = dict(key_options or {})
 
         self._groups = tuple(groups)
         self._tensors = [t for group in groups for each in group.layers for t in tensors_of(each)]
@@ -130,17 +150,78 @@ class Client:
         wait_until(self._client.attach_wait_ends_within, timeout)
         self._client.wait_until_attached(0.0)
 
-    def lookup(self, keys: Sequence[bytes], *, second_try: bool = False) -> Lookup:
+    def lookup(
+        self,
+        keys: Sequence[bytes],
+        *,
+        second_try: bool = False,
+        prefill_tokens_per_second: float = 0.0,
+        session: str = "",
+        prefills: int = 1,
+        salt: str = "",
+        request_id: str = "",
+        first_chunk: int = 0,
+        parent_key: bytes | None = None,
+        prompt_id: bytes = b"",
+        ranks: Literal["all", "local", "own"] = "all",
+    ) -> Lookup:
         """Finds and leases the longest usable prefix. Leave out chunks that the engine holds.
 
         A `second_try` is for chunks that have just missed under other keys. The daemon's hit rate
-        counts what it hits, but does not count its tokens as asked for again.
+        counts what it hits, but does not count its tokens as asked for again. With the rate at
+        which the engine would compute them, a slower fetch from a lower tier is given up;
+        `prefills` requests would share that rate. `session` names the conversation, which helps
+        eviction to follow it from turn to turn. Give the keys' `salt` here and with every store
+        and prefetch, so that a purge by salt finds them.
+
+        The next are for `kvdepot explain`: how many chunks the engine holds, the key of the last of
+        those, and a hash of the prompt's start that does not cover `key_options`.
+
+        `ranks` limits it to those that have attached to this daemon, or to the caller's own. The
+        engine must then resume from a length that is in the `lengths` of every hit.
         """
-        return Lookup(self._client.lookup(keys, second_try))
+        if ranks not in _native.LookupRanks.__members__:
+            raise ValueError(f'ranks is {ranks!r}; give "all", "local" or "own"')
+        lookup = self._client.lookup(
+            keys,
+            second_try,
+            prefill_tokens_per_second,
+            _encoded(session),
+            prefills,
+            _encoded(salt),
+            _encoded(request_id),
+            first_chunk,
+            [] if parent_key is None else [parent_key],
+            prompt_id,
+            _native.LookupRanks[ranks],
+        )
+        return Lookup(lookup)
 
     def release(self, lease: int) -> None:
         """Gives up a lease for all ranks. One that has ended is ignored."""
         self._client.release(lease)
+
+    def retain(self, name: str, keys: Sequence[bytes], seconds: float) -> Lookup:
+        """Makes a prompt's chunks the last to be evicted, also if they are stored later.
+
+        Under a name that is in use, it adds the keys and never shortens the time. As for every
+        hint, the result has the leading chunks that the host pool then holds, and no lease.
+        """
+        return Lookup(self._client.retain(_encoded(name), keys, float(seconds)))
+
+    def release_retained(self, name: str) -> Lookup:
+        """Ends that early, whichever engine of the namespace asked for it."""
+        return Lookup(self._client.release_retained(_encoded(name)))
+
+    def prefetch(self, keys: Sequence[bytes], *, salt: str = "") -> Lookup:
+        """Brings what a lookup of these keys would need from the lower tiers into the host pool."""
+        return Lookup(self._client.prefetch(keys, _encoded(salt)))
+
+    def locate(self, keys: Sequence[bytes], *, salts: Sequence[str] = ()) -> Lookup:
+        """Says in `Hit.places` which of these chunks, of any prompts, the machine holds. It changes
+        nothing. Give a salt for each key, or none.
+        """
+        return Lookup(self._client.locate(keys, [_encoded(salt) for salt in salts]))
 
     def load(
         self,
@@ -173,6 +254,7 @@ class Client:
         depends_on: Sequence[Operation] = (),
         timeout: float = 30.0,
         keys_from: int = 0,
+        salt: str = "",
     ) -> Operation:
         """Stores from `first_chunk` on. The keys start with the prompt, and the addresses there.
 
@@ -194,6 +276,7 @@ class Client:
             loads,
             self._stream(),
             float(timeout),
+            _encoded(salt),
         )
         return Operation(store, self._tensors, {}, self._stream)
 
@@ -219,6 +302,11 @@ class Client:
             else:
                 places.append(_address_of_slots(each.slots))
         return places
+
+
+def _encoded(text: str) -> bytes:
+    """A request's JSON can put half of a surrogate pair into any of its texts."""
+    return text.encode(errors="surrogatepass")
 
 
 def _detach(client: _native.Client, tensors: object) -> None:

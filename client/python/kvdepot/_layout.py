@@ -14,6 +14,18 @@ if TYPE_CHECKING:
 AxisRole = Literal["kv", "page", "slot", "head", "channel"]
 
 
+@dataclass(frozen=True)
+class Heads:
+    """Which of a layer's KV heads a rank holds: as many as its head axis has, or else one."""
+
+    first: int
+    total: int  # In the whole model. It is 1 for MLA.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.first < self.total:
+            raise ValueError(f"the first head is {self.first}; it must be below {self.total}")
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """The cache of one layer: a tensor, or keys and values, with a role for each axis."""
@@ -28,6 +40,7 @@ class Layer:
     tokens_per_slot: int = 1
     replica_of: int | None = None  # The lowest rank that holds the same bytes.
     depth: int = 0  # Orders the forward pass, where it goes back and forth between groups.
+    heads: Heads | None = None  # Stores each head apart, for any rank that holds it.
 
     def __post_init__(self) -> None:
         roles = get_args(AxisRole)
@@ -90,6 +103,7 @@ def _describe_layer(layer: Layer) -> _native.Layer:
         layer.pages_per_block,
         layer.tokens_per_slot,
         layer.replica_of,
+        _native.Heads(layer.heads.first, layer.heads.total) if layer.heads else None,
     )
 
 

@@ -20,6 +20,9 @@ class Tensor:
 class DataType:
     def __init__(self, name: str, size: int, /) -> None: ...
 
+class Heads:
+    def __init__(self, first: int, total: int, /) -> None: ...
+
 class Layer:
     def __init__(
         self,
@@ -31,6 +34,7 @@ class Layer:
         pages_per_block: int,
         tokens_per_slot: int,
         replica_of: int | None,
+        heads: Heads | None,
         /,
     ) -> None: ...
 
@@ -59,16 +63,27 @@ class ClientOptions:
     token: str
     instance: str
     rank: int
+    instance_ranks: int
     chunk_tokens: int
     layout: Layout
     host_memory: Sequence[SharedMemory]
     lookup_timeout: float
+    fetch_timeout: float
     reserve_gpu: str
+    display_name: str
+    key_options: dict[str, str]
     def add_slot_buffer(self, address: int, slots: int, /) -> None: ...
+
+class LookupRanks(enum.Enum):
+    all = ...
+    local = ...
+    own = ...
 
 class Lookup:
     def wait_for(self, seconds: float, /) -> bool: ...
-    def result(self) -> tuple[int, int, Error | None, int]: ...
+    def result(
+        self,
+    ) -> tuple[int, int, Error | None, int, int, int, list[int], list[int], bytes]: ...
 
 class Operation:
     def wait_for(self, seconds: float, /) -> bool: ...
@@ -88,7 +103,25 @@ class Client:
     def wait_until_attached(self, timeout: float, /) -> None: ...
     def attach_wait_ends_within(self, time: float, /) -> bool: ...
     def daemon_info(self) -> tuple[int, int, str, bool] | None: ...
-    def lookup(self, keys: Sequence[bytes], second_try: bool, /) -> Lookup: ...
+    def lookup(
+        self,
+        keys: Sequence[bytes],
+        second_try: bool,
+        prefill_tokens_per_second: float,
+        session: bytes,
+        prefills: int,
+        salt: bytes,
+        request_id: bytes,
+        first_chunk: int,
+        parent: Sequence[bytes],
+        prompt_id: bytes,
+        ranks: LookupRanks,
+        /,
+    ) -> Lookup: ...
+    def retain(self, name: bytes, keys: Sequence[bytes], time: float, /) -> Lookup: ...
+    def release_retained(self, name: bytes, /) -> Lookup: ...
+    def locate(self, keys: Sequence[bytes], salts: Sequence[bytes], /) -> Lookup: ...
+    def prefetch(self, keys: Sequence[bytes], salt: bytes, /) -> Lookup: ...
     def release(self, lease: int, /) -> None: ...
     def load(
         self,
@@ -111,6 +144,7 @@ class Client:
         depends_on: Sequence[Operation],
         after: int | None,
         timeout: float,
+        salt: bytes,
         /,
     ) -> Operation: ...
 

@@ -29,6 +29,16 @@ class Hit:
     # The prefix that is cached but for a window or a recurrent state. If it is longer than the hit,
     # store those for its end, where this prompt leaves an earlier one.
     shared_chunks: int = field(default=0, compare=False)
+    # The parts of the hit that were fetched from the lower tiers.
+    disk_chunks: int = field(default=0, compare=False)
+    cluster_chunks: int = field(default=0, compare=False)
+    # For a lookup of the caller's own rank, or with remote ranks: every length from which the ranks
+    # can resume, in ascending order. The lease serves each, but keeps only the longest one's
+    # windows from eviction.
+    lengths: Sequence[int] = field(default=(), compare=False)
+    remote_ranks: Sequence[int] = field(default=(), compare=False)  # A local lookup left them out.
+    # From `locate`, for each key: bit 0 is set if the host pool has it, and bit 1 if the disk does.
+    places: bytes = field(default=b"", compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,9 @@ class Outcome:
 
 
 class Lookup:
-    """From `Client.lookup`. It ends within the client's `lookup_timeout`."""
+    """From `Client.lookup`, `locate` or a hint. It ends within the client's `lookup_timeout`,
+    unless the daemon is fetching from a lower tier.
+    """
 
     def __init__(self, lookup: _native.Lookup) -> None:
         self._lookup = lookup

@@ -21,8 +21,8 @@ def eventually(condition, seconds=60, pause=0.01):
 class Daemon:
     """The installed kvdepotd, on a socket of its own."""
 
-    def __init__(self, pool="64MiB", settings=""):
-        self._pool = pool
+    def __init__(self, pool="64MiB", settings="", prefix=(), programs=PROGRAMS):
+        self._pool, self._prefix, self._programs = pool, prefix, programs
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # A socket's path must be short.
         self.socket = f"{self._folder.name}/socket"
         self._settings = Path(self._folder.name, "settings.yaml")
@@ -37,9 +37,13 @@ class Daemon:
 
     def start(self, settings="", pool=None):
         self._settings.write_text(f"host_pool:\n  size: {pool or self._pool}\n{settings}")
-        command = [PROGRAMS / "kvdepotd", "--socket", self.socket, "--config", self._settings]
-        self._process = subprocess.Popen(command)
+        command = [self._programs / "kvdepotd", "--socket", self.socket, "--config", self._settings]
+        self._process = subprocess.Popen([*self._prefix, *command])
         eventually(self._is_ready, seconds=120)
+
+    def upgrade(self):
+        """Goes from an earlier release's programs to the installed ones."""
+        self._programs = PROGRAMS
 
     @property
     def pid(self):
@@ -77,7 +81,7 @@ class Daemon:
                 timer.join()
 
     def run(self, *arguments):
-        command = [PROGRAMS / "kvdepot", "--socket", self.socket, *arguments]
+        command = [self._programs / "kvdepot", "--socket", self.socket, *arguments]
         return subprocess.run(command, capture_output=True, text=True)
 
     def status(self):

@@ -38,8 +38,9 @@ PAGE_BYTES = BLOCK * 2 * 8 * 2  # Of FULL: tokens, heads, K and V's channels, by
 SCHEDULER = "kvdepot.vllm.scheduler.KvdepotScheduler"
 
 
-def make_model_folder(folder, weights=b"first weights"):
+def make_model_folder(folder, weights=b"first weights", **changes):
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    config |= changes
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").write_bytes(weights)
@@ -66,6 +67,9 @@ class Engine:
         settings=None,
         in_multi_connector=False,
         gpu_calls=False,  # Calls the connector as the GPU's runner does, which holds results back.
+        other_machine=None,  # The socket of the daemon that the second half of the ranks use.
+        kv_heads=None,  # The model's, if a token's KV is to depend on its head and not on the rank.
+        dcp_size=1,
         **arguments,
     ):
         transfer = {
@@ -98,6 +102,7 @@ class Engine:
             **arguments,
         ).create_engine_config()
         config.scheduler_config.async_scheduling = overlapped  # The CPU platform turns it off.
+        config.parallel_config.decode_context_parallel_size = dcp_size  # It has no back end for it.
         config.cache_config.kv_cache_layout = layout
         config.cache_config.num_gpu_blocks = blocks
         config.cache_config.mamba_block_size = BLOCK
@@ -113,8 +118,15 @@ class Engine:
                 kernel_block or releases.params_of(group)[1] for group in cache.kv_cache_groups
             ]
             tensors = allocate_kv_cache(cache, "cpu", KVCacheLayout[layout], kernel_blocks)
-            self.models.append(PretendModel(cache, tensors, rank // cache.kv_tp_replicas))
-            self.ranks.append(_start_rank(config, rank, cache, tensors, gpu_calls))
+            tp_size = config.parallel_config.tensor_parallel_size
+            if kv_heads:
+                model = PretendModel(cache, tensors, 0, rank % tp_size * kv_heads // tp_size)
+            else:
+                model = PretendModel(cache, tensors, rank // cache.kv_tp_replicas)
+            model.dcp_rank, model.dcp_size = rank % dcp_size, dcp_size
+            self.models.append(model)
+            socket = other_machine if 2 * rank >= len(caches) else None
+            self.ranks.append(_start_rank(config, rank, cache, tensors, gpu_calls, socket))
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=kv_cache_utils.generate_scheduler_kv_cache_config(caches),
@@ -133,6 +145,7 @@ class Engine:
         self.computed = Counter()  # Tokens, for each request.
         self.misread = Counter()  # Steps, for each request.
         self.stats = Counter()
+        self.hit_sources = Counter()  # Tokens, as vLLM reports them.
 
     def close(self):
         self.scheduler.shutdown()
@@ -177,6 +190,8 @@ class Engine:
                 if each.scheduler_stats:
                     stats = each.scheduler_stats.kv_connector_stats or {}
                     self.stats.update(stats.get("KvdepotConnector", stats))
+                    if hits := each.scheduler_stats.connector_prefix_cache_stats:
+                        self.hit_sources.update(hits.hits_by_source)
 
     def step_until(self, condition):
         eventually(lambda: condition() or self.step(), pause=0.0005)
@@ -254,9 +269,11 @@ def _plan(config, layers):
     return planning.get_kv_cache_configs(config, ranks, [1 << 30] * len(ranks), groups)
 
 
-def _start_rank(config, rank, cache, tensors, gpu_calls):
+def _start_rank(config, rank, cache, tensors, gpu_calls, socket):
     config = pickle.loads(pickle.dumps(config))
     config.parallel_config.rank = rank
+    if socket:
+        config.kv_transfer_config.kv_connector_extra_config["socket"] = socket
     connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
     kv_transfer_state._KV_CONNECTOR_AGENT = connector
     runner_side = releases.runner_side(config, tensors, gpu_calls)

@@ -35,9 +35,12 @@ def load_model(name, **changes):
     if name == "full":
         config = transformers.LlamaConfig(**SMALL, **changes)
     else:
-        layer_types = ["sliding_attention", "full_attention", "sliding_attention"]
+        changes.setdefault(
+            "layer_types", ["sliding_attention", "full_attention", "sliding_attention"]
+        )
+        shape = SMALL | {"num_hidden_layers": len(changes["layer_types"])}
         config = transformers.Gemma3TextConfig(
-            **SMALL, head_dim=32, sliding_window=WINDOW, layer_types=layer_types, **changes
+            **shape, head_dim=32, sliding_window=WINDOW, **changes
         )
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 

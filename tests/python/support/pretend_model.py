@@ -19,7 +19,11 @@ def _prefix_digests(tokens):
 class PretendModel:
     """One rank's layers. A token's KV is a hash of the weights, shard, layer and whole prefix."""
 
-    def __init__(self, cache, tensors, shard):
+    # With decode context parallelism, the ranks take turns to hold a token.
+    dcp_rank, dcp_size = 0, 1
+
+    def __init__(self, cache, tensors, shard, first_head=0):
+        self._first_head = first_head
         self.weights = "first"
         self._groups = cache.kv_cache_groups
         self._shard = shard
@@ -78,7 +82,9 @@ class PretendModel:
             first, written = start - 1, written[-1:]
         read = torch.arange(max(first, 0), start)
         pages = self._pages[name]
-        return [(each, self._places(pages, group, table, each)) for each in (read, written)]
+        ranks = self.dcp_size if getattr(group, "kv_cache_spec", group).dcp_sharded else 1
+        own = [each[each % ranks == self.dcp_rank % ranks] for each in (read, written)]
+        return [(each, self._places(pages, group, table, each // ranks)) for each in own]
 
     def _places(self, pages, group, table, positions):
         blocks = torch.tensor(table)[positions // params_of(group)[1]]
@@ -90,5 +96,5 @@ class PretendModel:
     def _kv(self, name, digests):
         _, _, heads, _, words = self._pages[name].shape
         seed = zlib.crc32(f"{self.weights} {self._shard} {name}".encode())
-        spread = 2 * torch.arange(heads * words).view(heads, words) + 1
+        spread = 2 * (torch.arange(heads * words) + self._first_head * words).view(heads, words) + 1
         return ((digests[:, None, None] + seed) * spread).to(torch.int32)

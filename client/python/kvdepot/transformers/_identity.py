@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
 from transformers import PreTrainedModel
 
 from kvdepot import Namespace
+from kvdepot.connector.weights import digest_of_tensors, source_of
 
 
 def namespace_of(model: PreTrainedModel, revision: str) -> Namespace:
@@ -17,7 +17,7 @@ def namespace_of(model: PreTrainedModel, revision: str) -> Namespace:
     settings = json.dumps(config, sort_keys=True, default=str)
     return Namespace(
         model.config.model_type,
-        revision or _digest_of_weights(model),
+        revision or digest_of_tensors(model.state_dict()),
         attributes={
             "engine": f"transformers {transformers.__version__}",
             "config": hashlib.sha256(settings.encode()).hexdigest(),
@@ -25,6 +25,11 @@ def namespace_of(model: PreTrainedModel, revision: str) -> Namespace:
             "device": model.device.type,
         },
     )
+
+
+def name_of(model: PreTrainedModel) -> str:
+    """What it was loaded as. The namespace has only its type, so that copies share their KV."""
+    return source_of(str(model.name_or_path)).name if model.name_or_path else ""
 
 
 def check_supported(model: PreTrainedModel) -> None:
@@ -47,18 +52,3 @@ def check_supported(model: PreTrainedModel) -> None:
 def edits_of(parameters: list[torch.nn.Parameter]) -> list[tuple[int, int]]:
     """Changes when the weights are edited in place or moved, as far as torch keeps count."""
     return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in parameters]
-
-
-def _digest_of_weights(model: PreTrainedModel) -> str:
-    """Of the weights in memory: the files that they came from may have changed, and so may they."""
-
-    def digest(name: str, tensor: torch.Tensor) -> bytes:
-        if type(tensor) is not torch.Tensor or tensor.is_meta:
-            raise ValueError(f"cannot take a digest of the weight {name}; give a revision")
-        result = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        result.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        return result.digest()
-
-    weights = model.state_dict()
-    with ThreadPoolExecutor(max_workers=8) as pool:
-        return hashlib.sha256(b"".join(pool.map(digest, weights, weights.values()))).hexdigest()

@@ -2,7 +2,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from inspect import signature
 from typing import Any, Self
 
@@ -10,25 +9,11 @@ import torch
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from kvdepot import Client, Operation, keys_from_tokens
-from kvdepot._startup import await_daemon, log
+from kvdepot.connector.startup import await_daemon, log
 from kvdepot.outputs import ScheduledRequest, TokenOutputs
 from kvdepot.transformers._buffer import Buffer, RecordingCache, cache_argument
-from kvdepot.transformers._identity import check_supported, edits_of, namespace_of
-
-
-@dataclass(frozen=True)
-class Generation:
-    """What `PrefixCache.generate` returns."""
-
-    output: Any  # From the model's `generate`, with `return_dict_in_generate`.
-    hit_tokens: int  # How much of the prompt was loaded, and not computed.
-    # If asked for: the last layer's, on the host, for each token that the model has read.
-    hidden_states: torch.Tensor | None
-
-    @property
-    def sequences(self) -> torch.Tensor:
-        sequences: torch.Tensor = self.output.sequences
-        return sequences
+from kvdepot.transformers._generation import Generation, generation_of
+from kvdepot.transformers._identity import check_supported, edits_of, name_of, namespace_of
 
 
 class PrefixCache:
@@ -36,7 +21,8 @@ class PrefixCache:
 
     It caches the first `max_tokens` of a sequence, and keeps a buffer of that much KV on the
     model's device. The weights are identified by a digest, unless `revision` names them. Without a
-    daemon, everything is computed.
+    daemon, everything is computed. Calls from several threads run in turn, as they share that
+    buffer.
     """
 
     def __init__(
@@ -51,6 +37,12 @@ class PrefixCache:
         tenant: str = "",
         token: str = "",
     ) -> None:
+        _check_type("model", model, PreTrainedModel, "a loaded model of transformers")
+        for name, number in (("max_tokens", max_tokens), ("chunk_tokens", chunk_tokens)):
+            _check_type(name, number, int, "a whole number")
+        for name, text in (("revision", revision), ("tenant", tenant), ("token", token)):
+            _check_type(name, text, str, "a string")
+        _check_type("socket", socket, (str, os.PathLike), "a path")
         if not 0 < chunk_tokens <= max_tokens:
             raise ValueError(f"chunk_tokens is {chunk_tokens}; it must be from 1 to max_tokens")
         check_supported(model)
@@ -80,7 +72,14 @@ class PrefixCache:
             groups.append(self._outputs.group)
 
         namespace = namespace_of(model, revision)
-        self._client = Client(namespace, groups, socket=socket, tenant=tenant, token=token)
+        self._client = Client(
+            namespace,
+            groups,
+            socket=socket,
+            tenant=tenant,
+            token=token,
+            display_name=name_of(model),
+        )
         await_daemon(self._client)
 
     def __enter__(self) -> Self:
@@ -94,10 +93,13 @@ class PrefixCache:
 
     def generate(self, input_ids: torch.Tensor, *, salt: str = "", **options: Any) -> Generation:
         """Takes the model's options. Calls share only if their salts are equal."""
+        _check_type("salt", salt, str, "a string")
         self._check(input_ids, options)
+        config = options.get("generation_config") or self._model.generation_config
+        is_dict = bool(options.get("return_dict_in_generate", config.return_dict_in_generate))
         with self._lock:
             # The last token is always computed, for its logits.
-            cache = self._load(self._keys(input_ids[0, :-1], salt))
+            cache = self._load(self._keys(input_ids[0, :-1], salt), salt)
             hit_tokens = cache.get_seq_length()
             options |= {
                 self._cache_argument: cache,
@@ -110,14 +112,21 @@ class PrefixCache:
                 output = self._model.generate(input_ids, **options)
             cache.buffer = None
             self._store(cache, input_ids[0], output.sequences[0, :-1], hit_tokens, salt)
-        return Generation(output, hit_tokens, torch.cat(hidden_states) if hidden_states else None)
+        states = torch.cat(hidden_states) if hidden_states else output.hidden_states
+        return generation_of(output, hit_tokens, states, is_dict)
 
     def _check(self, input_ids: torch.Tensor, options: dict[str, Any]) -> None:
         check_supported(self._model)
         if edits_of(self._parameters) != self._edits:
             raise RuntimeError("the model's weights have changed; make a new PrefixCache")
-        if input_ids.dim() != 2 or len(input_ids) != 1:
+        tensor = 'a tensor, as in **tokenizer(text, return_tensors="pt")'
+        _check_type("input_ids", input_ids, torch.Tensor, tensor)
+        if input_ids.dim() != 2 or len(input_ids) != 1 or input_ids.numel() == 0:
             raise ValueError(f"input_ids is {tuple(input_ids.shape)}; give one row of tokens")
+        if input_ids.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"input_ids holds {input_ids.dtype}; give token ids as torch.int64")
+        if options.get("attention_mask") is not None:
+            _check_type("attention_mask", options["attention_mask"], torch.Tensor, tensor)
         for name, value in options.items():
             unpadded = name == "attention_mask" and (value is None or value.all())
             if not unpadded and name not in self._options:
@@ -130,8 +139,8 @@ class PrefixCache:
         cached = tokens[: self._buffer.tokens].tolist()
         return keys_from_tokens(cached, self._client.chunk_tokens, salt=salt)
 
-    def _load(self, keys: list[bytes]) -> RecordingCache:
-        hit = self._client.lookup(keys).wait()
+    def _load(self, keys: list[bytes], salt: str) -> RecordingCache:
+        hit = self._client.lookup(keys, salt=salt).wait()
         blocks = [range(hit.chunks)] * len(self._client.groups)
         with _ended(self._client.load(keys[: hit.chunks], blocks, lease=hit.lease)) as load:
             cache = RecordingCache(config=self._model.config)
@@ -156,7 +165,9 @@ class PrefixCache:
         # A later prompt may resume from the end of this one, or from the end of the answer.
         for part in (keys[: (len(prompt) - 1) // chunk], keys):
             blocks = [range(first, len(part))] * len(self._client.groups)
-            store = self._client.store(part, blocks, first_chunk=first, ends_request=True)
+            store = self._client.store(
+                part, blocks, first_chunk=first, ends_request=True, salt=salt
+            )
             with _ended(store):
                 store.wait()
             first = len(part)
@@ -183,6 +194,11 @@ class PrefixCache:
 
         with self._model.base_model.register_forward_hook(collect, with_kwargs=True):
             yield parts
+
+
+def _check_type(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is of type {type(value).__name__}; give {wanted}")
 
 
 @contextmanager

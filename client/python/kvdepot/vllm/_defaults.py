@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from kvdepot import DaemonInfo
 from kvdepot.vllm import _releases
 from kvdepot.vllm._attachment import Attachment
-from kvdepot.vllm._multi import enclosing_configs
+from kvdepot.vllm._callers import enclosing_configs
 
 # vLLM prints only its own loggers' information.
 _log = logging.getLogger("vllm.kvdepot")

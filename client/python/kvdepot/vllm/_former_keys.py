@@ -26,6 +26,8 @@ _COVERED = (
     "multimodal_config.",
     "speculative_config.method",
 )
+# These change only recurrent state. vLLM sets some of them on some processors, for any model.
+_OF_RECURRENT_STATE = ("cache_config.mamba_", "mamba_config.", "VLLM_SSM_")
 
 
 def why_ambiguous(config: VllmConfig, groups: Sequence[Group]) -> str | None:
@@ -35,7 +37,8 @@ def why_ambiguous(config: VllmConfig, groups: Sequence[Group]) -> str | None:
     uncovered = [
         name
         for name in changed_options(config)
-        if not name.startswith(_COVERED) and not name.endswith("model_config.quantization")
+        if not name.startswith(_COVERED + _OF_RECURRENT_STATE)
+        and not name.endswith("model_config.quantization")
     ]
     return f"they did not cover {uncovered[0]}" if uncovered else None
 

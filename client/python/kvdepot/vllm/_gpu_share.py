@@ -12,8 +12,8 @@ from contextlib import ExitStack
 import torch
 from vllm.distributed.device_communicators.cuda_wrapper import CudaRTLibrary
 
-from kvdepot import Client, Error, Namespace
-from kvdepot._startup import log
+from kvdepot import Error, Namespace
+from kvdepot.connector.startup import log
 from kvdepot.vllm._settings import Settings
 
 # Seconds. The daemon pins its host pool when it first uses a GPU, and a large one takes long.
@@ -54,11 +54,8 @@ class GpuShare:
 def _ask_daemon(settings: Settings) -> Error | None:
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
     deadline = time.monotonic() + _PATIENCE
-    with Client(
+    with settings.client_factory()(
         Namespace("a starting vLLM engine", "unnamed"),
-        socket=settings.socket,
-        tenant=settings.tenant,
-        token=settings.read_token(),
         instance=str(uuid.uuid4()),
         chunk_tokens=1,
         reserve_gpu=f"GPU-{gpu}",

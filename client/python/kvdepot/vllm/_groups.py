@@ -26,6 +26,7 @@ class Group:
     block_tokens: int
     needs: frozenset[Needs]  # Known even on a pipeline stage that has none of its layers.
     layers: dict[str, tuple[Any, Needs]]  # With each layer's spec.
+    dcp_size: int = 1  # The ranks that each hold a part of every block's tokens.
 
     @property
     def recurrent(self) -> bool:
@@ -70,23 +71,33 @@ class Group:
         return [block.block_id for block in tables[self.index][first * blocks : end * blocks]]
 
 
-def cached_groups(config: Any) -> list[Group]:
+def cached_groups(config: Any, dcp_size: int = 1) -> list[Group]:
     """Leaves out scratch groups, which vLLM itself rebuilds after a hit."""
     groups = config.kv_cache_groups
     indexes = getattr(config, "prefix_cacheable_group_ids", range(len(groups)))
-    return [_read(index, groups[index]) for index in indexes]
+    return [_read(index, groups[index], dcp_size) for index in indexes]
 
 
-def block_tokens_of(group: Any) -> int:
+def block_tokens_of(group: Any, dcp_size: int) -> int:
     """Of one of vLLM's groups, cached or not."""
-    return int((group if hasattr(group, "manager_config") else group.kv_cache_spec).block_size)
+    return int(_blocks_of(group).block_size) * _dcp_size_of(group, dcp_size)
 
 
-def _read(index: int, group: Any) -> Group:
+def _blocks_of(group: Any) -> Any:
+    return group if hasattr(group, "manager_config") else group.kv_cache_spec
+
+
+def _dcp_size_of(group: Any, dcp_size: int) -> int:
+    """Decode context parallelism splits only some kinds of layer."""
+    return dcp_size if dcp_size > 1 and _blocks_of(group).dcp_sharded else 1
+
+
+def _read(index: int, group: Any, dcp_size: int) -> Group:
+    tokens, dcp_size = block_tokens_of(group, dcp_size), _dcp_size_of(group, dcp_size)
     if hasattr(group, "manager_config"):
         needs = _needs_of_manager(group.manager_config)
         layers = {name: (spec, needs) for name, spec in group.kv_cache_specs.items()}
-        return Group(index, group.block_size, frozenset([needs]), layers)
+        return Group(index, tokens, frozenset([needs]), layers, dcp_size)
 
     spec = group.kv_cache_spec
     specs, all_specs = dict.fromkeys(group.layer_names, spec), [spec]
@@ -94,7 +105,7 @@ def _read(index: int, group: Any) -> Group:
         specs = {name: spec.kv_cache_specs[name] for name in group.layer_names}
         all_specs = list(specs.values())
     layers = {name: (each, _needs_of_spec(each)) for name, each in specs.items()}
-    return Group(index, spec.block_size, frozenset(map(_needs_of_spec, all_specs)), layers)
+    return Group(index, tokens, frozenset(map(_needs_of_spec, all_specs)), layers, dcp_size)
 
 
 def _needs_of_manager(config: Any) -> Needs:

@@ -1,5 +1,6 @@
 """What the scheduler asks of every rank. Blocks are listed for each cached group; -1 is none."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -9,7 +10,9 @@ class LoadJob:
     keys: list[bytes]
     blocks: list[list[int]]
     lease: int
-    # Under version 1 of the keys. A request may have one load of each kind, sent in the same step.
+    # Each rank that is not on the scheduler's daemon has a lease of its own.
+    remote_leases: Mapping[int, int] = field(default_factory=dict, kw_only=True)
+    # Under the former keys. A request may have one load of each kind, sent in the same step.
     former: bool = field(default=False, kw_only=True)
 
 
@@ -28,3 +31,4 @@ class StoreJob:
     blocks: list[list[int]]  # From the first chunk on.
     ends_request: bool
     keys_from: int = 0
+    salt: str = ""

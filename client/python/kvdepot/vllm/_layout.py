@@ -17,16 +17,17 @@ _OPAQUE: tuple[AxisRole, ...] = ("page", "channel", "channel", "channel")
 
 
 def engine_groups(
-    kv_caches: Mapping[str, torch.Tensor], kv_cache_config: Any = None
+    kv_caches: Mapping[str, torch.Tensor], kv_cache_config: Any = None, *, dcp_size: int = 1
 ) -> list[EngineGroup]:
     """Describes vLLM's [block, head, token, content] tensors, given its KVCacheConfig.
 
-    Without a config, all layers are one group of full attention. Raises ValueError, naming the
-    class or the layer, for whatever it does not understand.
+    Without a config, all layers are one group of full attention. With one, `dcp_size` is the size
+    of decode context parallelism. Raises ValueError, naming the class or the layer, for whatever it
+    does not understand.
     """
     if kv_cache_config is not None:
-        blocks = kv_cache_config.num_blocks
-        return [_describe(group, kv_caches, blocks) for group in cached_groups(kv_cache_config)]
+        groups = cached_groups(kv_cache_config, dcp_size)
+        return [_describe(group, kv_caches, kv_cache_config.num_blocks) for group in groups]
     layers = [Layer(name, _tensor_of(name, kv_caches), _ATTENTION) for name in kv_caches]
     sizes = {tensor.shape[2] for tensor in kv_caches.values()}
     if len(sizes) != 1:
@@ -42,6 +43,7 @@ def _describe(group: Group, kv_caches: Mapping[str, torch.Tensor], blocks: int) 
         # Both make a page hold fewer slots than a block has tokens, so neither is inferred from it.
         pages_per_block = pages // blocks
         tokens_per_slot = 1 if needs.recurrent else getattr(spec, "tokens_per_state", 1)
+        tokens_per_slot *= group.dcp_size  # A slot here stands for one on each of those ranks.
         held = pages_per_block * slots * tokens_per_slot
         if (
             pages % blocks

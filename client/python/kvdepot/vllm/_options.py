@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import tomllib
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
+
+from kvdepot.connector.options import model_options, plain
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -18,8 +19,6 @@ TABLES: dict[str, dict[str, str]] = tomllib.loads(
 )
 
 _KEYED = ("keyed", None)
-# These kinds of RoPE give a position the same angles whatever --max-model-len is.
-_FIXED_ROPE = {"default", "deepseek_yarn", "linear", "llama3", "mrope", "yarn"}
 # These drafters work from the text alone, and have no KV.
 _TEXT_DRAFTERS = {"ngram", "ngram_gpu", "suffix"}
 
@@ -33,12 +32,12 @@ def list_of(table: str, name: str) -> str | None:
 
 def keyed_options(config: VllmConfig) -> dict[str, object]:
     """Their values by name, in a form that is equal in every process."""
-    options = {name: _plain(value) for name, value, _ in _keyed_fields("vllm_config", config)}
-    options |= {name: _plain(read()) for name, read in _keyed_variables().items()}
+    options = {name: plain(value) for name, value, _ in _keyed_fields("vllm_config", config)}
+    options |= {name: plain(read()) for name, read in _keyed_variables().items()}
     options["model"] = _model_options(config.model_config)
     if draft := draft_model_of(config):
         fields = _keyed_fields("model_config", draft)
-        options["draft"] = _model_options(draft) | {name: _plain(v) for name, v, _ in fields}
+        options["draft"] = _model_options(draft) | {name: plain(v) for name, v, _ in fields}
     return options
 
 
@@ -80,35 +79,10 @@ def _keyed_variables() -> dict[str, Callable[[], object]]:
 
 
 def _model_options(model: ModelConfig) -> dict[str, object]:
-    architecture = _plain(model.hf_config.to_dict())
-    options: dict[str, object] = {"architecture": architecture}
-    if not set(_rope_types(architecture)) <= _FIXED_ROPE:
-        options["max_model_len"] = model.max_model_len
+    options = model_options(model.hf_config.to_dict(), model.max_model_len)
     if model.hf_config.model_type.startswith("llama4"):
         # vLLM scales Llama 4's queries by position if the engine takes long prompts.
         generation = model.try_get_generation_config() | model.override_generation_config
         tuned = generation.get("attn_temperature_tuning", model.max_model_len > 32768)
         options["attn_temperature_tuning"] = tuned
     return options
-
-
-def _rope_types(architecture: object) -> Iterator[str]:
-    if isinstance(architecture, dict):
-        if "rope_type" in architecture:
-            yield str(architecture["rope_type"])
-        for value in architecture.values():
-            yield from _rope_types(value)
-
-
-def _plain(value: Any) -> object:
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    match value:
-        case dict():
-            return {str(k): _plain(v) for k, v in value.items() if k != "_name_or_path"}
-        case set() | frozenset():
-            return sorted(map(repr, value))
-        case list() | tuple():
-            return [_plain(each) for each in value]
-        case _:
-            return value

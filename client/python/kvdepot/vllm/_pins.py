@@ -20,7 +20,7 @@ _OVERDUE = 0.5
 @dataclass
 class _Pin:
     blocks: list[KVCacheBlock]
-    ranks: int  # That may still be using them.
+    ranks: int  # How many may still be using the blocks.
     since: float
 
 

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import re
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.request import Request
 
 OLDEST, NEWEST = (0, 33), (0, 35)
@@ -26,6 +27,8 @@ if not OLDEST <= _RELEASE <= NEWEST:
 
 # Whether vLLM calls `on_kv_cache_ready`. If not, the cache is final when it is registered.
 ANNOUNCES_KV_CACHE = _RELEASE >= (0, 35)
+# Whether a MultiConnector gives each child only its own ranks' handshakes.
+SEPARATES_HANDSHAKES = _RELEASE >= (0, 35)
 # The connector that made the former keys ran in no other release.
 HAS_FORMER_KEYS = _RELEASE == (0, 35)
 
@@ -39,6 +42,23 @@ def unsettled_tokens(config: VllmConfig) -> int:
     if _RELEASE >= (0, 35):
         return config.num_reprefillable_tokens
     return max(config.num_prefill_lookahead_tokens - 1, 0)
+
+
+def event_fields_by_block(pool: BlockPool, request: Request, starts: range) -> dict[str, list[Any]]:
+    """What vLLM's own BlockStored would have, for the blocks that start at these tokens."""
+    from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, to_event_extra_keys
+
+    is_recent = _RELEASE >= (0, 34)
+    keys_of = pool.generate_event_extra_keys if is_recent else generate_block_hash_extra_keys
+    extra_keys, next_media = [], 0
+    for start in starts:
+        keys, next_media = keys_of(request, start, start + starts.step, next_media)
+        extra_keys.append(keys)
+    fields: dict[str, list[Any]] = {"extra_keys": to_event_extra_keys(extra_keys) or []}
+    if is_recent and pool.num_hash_lookahead_tokens:
+        ends = (start + starts.step for start in starts)
+        fields["lookahead_token_ids"] = [pool.get_lookahead_token_ids(request, end) for end in ends]
+    return fields
 
 
 def skips_external_kv(request: Request) -> bool:

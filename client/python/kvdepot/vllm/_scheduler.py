@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from kvdepot import Client
-from kvdepot._startup import await_daemon, log
+from kvdepot.connector.startup import await_daemon, log
+from kvdepot.connector.statistics import Statistics
 from kvdepot.vllm import _releases
 from kvdepot.vllm._attachment import Attachment
-from kvdepot.vllm._groups import Group
+from kvdepot.vllm._daemons import Daemons, EngineHit
 from kvdepot.vllm._jobs import LoadJob, PassLoadJob, StoreJob
 from kvdepot.vllm._lookups import Found, Lookups
 from kvdepot.vllm._pins import Pins
+from kvdepot.vllm._prefetches import Prefetches
+from kvdepot.vllm._prefill_rates import PrefillRates
+from kvdepot.vllm._retention import Retention
 from kvdepot.vllm._scopes import Scopes
 from kvdepot.vllm._settings import Settings
 from kvdepot.vllm._shared_loads import SharedLoads
@@ -49,26 +52,62 @@ class Scheduler:
         self._manager = manager
         self._early_tokens = _EARLY_STEPS * config.scheduler_config.max_num_batched_tokens
         self.by_layer = settings.by_layer
+        self._trims_former = settings.share_across_tp  # Version 1 stored whole chunks.
 
-        self.client = attachment.connect()
+        self.scopes = Scopes(config, settings)
+        self.client = attachment.connect(key_options=self.scopes.key_options)
         await_daemon(self.client)
-        self._former_client = attachment.connect_former(self.client)
-        self.scopes = Scopes(config, settings, with_former=self._former_client is not None)
-        self.pins = Pins(manager.block_pool, config.parallel_config.world_size)
-        self.lookups = Lookups(self.client, self._former_client)
+        ranks = config.parallel_config.world_size
+        self.statistics = Statistics()
+        self._daemons = Daemons(self.client, self.statistics, ranks)
+        self.remote = self._daemons.remote
+        self._former: Daemons | None = None
+        if former_client := attachment.connect_former(self.client):
+            if former_client is not self.client:
+                await_daemon(former_client)
+            self._former = Daemons(former_client, self.statistics)
+            self.scopes.add_former()
+        self.pins = Pins(manager.block_pool, ranks)
+        self._prefill_rates = PrefillRates()
+        self.lookups = Lookups(self._daemons, self._former, self._prefill_rates)
+        self._retention = Retention(self._daemons, self.statistics.counts)
+        gpu_chunks = manager.block_pool.num_gpu_blocks // self._hashes_per_chunk
+        self._prefetches = Prefetches(self._daemons, gpu_chunks)
         self.stores = Stores(config, manager, self._groups, self._chunk, self.scopes, self.pins)
         self._shared_loads = SharedLoads(all(group.resumes_anywhere for group in self._groups))
-        if self._former_client and self._former_client is not self.client:
-            await_daemon(self._former_client)
 
         self._tracked: dict[str, Tracked] = {}
-        self._leases: dict[str, list[tuple[Client, int]]] = {}  # Of the loads under way.
+        self._leases: dict[str, list[tuple[Daemons, EngineHit]]] = {}  # Of the loads under way.
         self._new_loads: list[LoadJob] = []
 
+        self._events = None
+        has_events = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
+        if has_events and self._loading and settings.event_tokens > 0:
+            # These import vLLM, which the rest of the scheduler's half does not need.
+            from kvdepot.vllm._callers import event_publisher
+            from kvdepot.vllm._events import Events
+            from kvdepot.vllm._segments import Segments
+
+            group = max(self._groups, key=lambda each: each.resumes_anywhere)
+            segments = Segments(manager, group, self._chunk)
+            self._events = Events(event_publisher(), self.client, segments, settings.event_tokens)
+
+    def reset(self) -> None:
+        self.scopes.reset()
+        if self._events:
+            self._events.forget_all()
+
     def close(self) -> None:
+        if self._events:
+            self._events.close()
         self.client.close()
-        if self._former_client:
-            self._former_client.close()
+        if self._former:
+            self._former.client.close()
+
+    def needs_steps(self) -> bool:
+        """Whether it has work that only further steps can finish."""
+        awaits_ranks = bool(self.remote.ranks) and self.lookups.has_unused()
+        return len(self.pins) > 0 or self.remote.needs_steps() or awaits_ranks
 
     def load_whole(self, reason: str) -> None:
         if self.by_layer:
@@ -76,20 +115,18 @@ class Scheduler:
         self.by_layer = False
 
     def arrived(self, request: Request) -> None:
-        """Looks a request up while it waits for the next pass. A pass may admit hundreds of short
-        ones, and could not wait for so many answers.
-        """
-        if request.num_tokens > self._early_tokens or not (tracked := self._track(request)):
-            return
-        first, end = self._loadable(tracked, self._cached_tokens(request))
-        if first < end and not self._shared_loads.cover(tracked, first, end):
-            self.lookups.start_early(tracked, first, end, self._early_tokens // self._chunk)
+        self._prefill_rates.arrived(request)
+        self._retention.arrived(request)
+        self._look_up_early(request)
+        if request.request_id not in self.lookups:
+            self._prefetches.add(request)
 
     def match(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
         """How many tokens after `local_tokens` can be loaded, or None to be asked again; and
         whether the request then waits for them while others run.
         """
         self._shared_loads.remove(request.request_id)
+        self._prefetches.remove(request.request_id)
         tracked = self._track(request)
         if tracked is None:
             return 0, False
@@ -121,10 +158,16 @@ class Scheduler:
         if external_tokens == 0:
             self.lookups.drop(request.request_id)
             if tracked and request.num_computed_tokens == 0:
+                self._retention.apply(tracked)
                 self.stores.begin(tracked, stored_chunks=0)
+                first, end = self._loadable(tracked, tracked.local_tokens)
+                if 0 < end <= first:
+                    self.lookups.tell_of_own_hit(tracked, end)
             return
         assert tracked is not None
+        self._retention.apply(tracked)
         found = self.lookups.take(tracked.id)
+        tracked.hit_sources = found.sources(external_tokens, self._chunk)
         first = tracked.local_tokens // self._chunk
         middle, end = first + found.current.chunks, first + found.chunks
         if tracked.local_tokens + external_tokens != end * self._chunk:
@@ -135,29 +178,32 @@ class Scheduler:
 
         leases = self._leases[tracked.id] = []
         if first < middle:
-            keys, lease = tracked.keys.between(first, middle), found.current.lease
-            blocks = [
-                group.trim(self._targets(tracked, group, tables, first, middle), self._chunk)
-                for group in self._groups
-            ]
-            leases.append((self.client, lease))
+            keys, hit = tracked.keys.between(first, middle), found.current
+            blocks = self._targets(tracked, tables, first, middle, trimmed=True)
+            load = LoadJob(tracked.id, keys, blocks, hit.lease, remote_leases=hit.remote_leases)
             if self._goes_by_layer(found):
                 job_id = self.pins.add(itertools.chain.from_iterable(blocks))
-                job = PassLoadJob(tracked.id, keys, blocks, lease, id=job_id)
-                self.stores.unconfirmed.add(job)
+                load = PassLoadJob(**vars(load), id=job_id)
+                self.stores.unconfirmed.add(load)
                 del self._leases[tracked.id]
-                self._new_loads.append(job)
-            else:
-                self._new_loads.append(LoadJob(tracked.id, keys, blocks, lease))
+            leases.append((self._daemons, hit))
+            self._new_loads.append(load)
         if middle < end:
-            assert found.former and self._former_client and tracked.former_keys is not None
+            assert found.former and self._former and tracked.former_keys is not None
             keys, lease = tracked.former_keys.between(middle, end), found.former.lease
-            blocks = [self._targets(tracked, each, tables, middle, end) for each in self._groups]
-            leases.append((self._former_client, lease))
+            blocks = self._targets(tracked, tables, middle, end, trimmed=self._trims_former)
+            leases.append((self._former, found.former))
             self._new_loads.append(LoadJob(tracked.id, keys, blocks, lease, former=True))
+
+    def hit_sources(self, request: Request) -> dict[str, int]:
+        tracked = self._tracked.get(request.request_id)
+        return tracked.hit_sources if tracked else {}
 
     def take_jobs(self, step: SchedulerOutput) -> tuple[list[LoadJob], list[StoreJob]]:
         self.lookups.end_pass()
+        self._prefill_rates.scheduled(step.num_scheduled_tokens)
+        self._prefetches.send_next(self._keys_to_load)
+        self._daemons.hints.poll()
         for request_id in step.preempted_req_ids or ():
             if request_id not in step.num_scheduled_tokens and request_id in self._tracked:
                 self.stores.end(self._tracked[request_id])
@@ -186,9 +232,36 @@ class Scheduler:
             self.stores.send(stores)
         else:
             self.stores.drop(stores)
-            self._load_failed(load.request_id, [(self.client, load.lease)])
+            hit = EngineHit(len(load.keys), load.lease, None, remote_leases=load.remote_leases)
+            self._load_failed(load.request_id, [(self._daemons, hit)])
 
     def finished(self, request: Request) -> None:
+        if tracked := self._tracked.get(request.request_id):
+            self._retention.apply(tracked)
+            if self._events and tracked.scope == self.scopes.of(request):
+                self._events.saw(request, tracked.scope.current)
+        self._retention.forget(request.request_id)
+        self._prefill_rates.finished(request)
+        self._prefetches.remove(request.request_id)
+        self._untrack(request)
+
+    def _look_up_early(self, request: Request) -> None:
+        """Looks a request up while it waits for the next pass. A pass may admit hundreds of short
+        ones, and could not wait for so many answers.
+        """
+        if request.num_tokens > self._early_tokens or not (tracked := self._track(request)):
+            return
+        first, end = self._loadable(tracked, self._cached_tokens(request))
+        if first < end and not self._shared_loads.cover(tracked, first, end):
+            self.lookups.start_early(tracked, first, end, self._early_tokens // self._chunk)
+
+    def _keys_to_load(self, request: Request) -> list[bytes]:
+        if not (tracked := self._track(request)):
+            return []
+        first, end = self._loadable(tracked, self._cached_tokens(request))
+        return tracked.keys.between(first, end) if first < end else []
+
+    def _untrack(self, request: Request) -> None:
         self.lookups.drop(request.request_id)
         self._shared_loads.remove(request.request_id)
         if tracked := self._tracked.pop(request.request_id, None):
@@ -213,25 +286,27 @@ class Scheduler:
     def _goes_by_layer(self, found: Found) -> bool:
         return self.by_layer and found.chunks == found.current.chunks
 
-    def _load_failed(self, request_id: str, leases: Iterable[tuple[Client, int]]) -> None:
-        for client, lease in leases:
-            client.release(lease)  # A rank may never have reached the daemon.
+    def _load_failed(self, request_id: str, leases: Iterable[tuple[Daemons, EngineHit]]) -> None:
+        for daemons, hit in leases:
+            daemons.release(hit)  # A rank may never have reached its daemon.
         self._shared_loads.remove(request_id)
         self.stores.windows.forget(request_id)
         if tracked := self._tracked.get(request_id):
-            tracked.max_load_tokens = 0  # Or it could hit and fail for ever.
+            tracked.max_load_tokens = 0  # Otherwise it could hit and fail for ever.
 
     def _track(self, request: Request) -> Tracked | None:
         scope = self.scopes.of(request)
         tracked = self._tracked.get(request.request_id)
         if tracked and tracked.scope == scope:
             return tracked
-        self.finished(request)
+        self._untrack(request)
         if scope is None:
             return None
         tracked = self._tracked[request.request_id] = Tracked(
             request, scope, self._hashes_per_chunk
         )
+        if self._events:
+            self._events.saw(request, scope.current)
         if not self._loading:
             tracked.max_load_tokens = 0
         if not self._storing:
@@ -239,9 +314,13 @@ class Scheduler:
         return tracked
 
     def _targets(
-        self, tracked: Tracked, group: Group, tables: Tables, first: int, end: int
-    ) -> list[int]:
-        """The blocks that a load of these chunks writes."""
-        # The first chunk may begin in blocks of vLLM's own hit, which others are reading.
-        shared = max(tracked.local_tokens - first * self._chunk, 0) // group.block_tokens
-        return [-1] * shared + group.block_ids(tables, first, end, self._chunk)[shared:]
+        self, tracked: Tracked, tables: Tables, first: int, end: int, trimmed: bool
+    ) -> list[list[int]]:
+        """For each group, the blocks that a load of these chunks writes."""
+        targets = []
+        for group in self._groups:
+            # The first chunk may begin in blocks of vLLM's own hit, which others are reading.
+            shared = max(tracked.local_tokens - first * self._chunk, 0) // group.block_tokens
+            blocks = [-1] * shared + group.block_ids(tables, first, end, self._chunk)[shared:]
+            targets.append(group.trim(blocks, self._chunk) if trimmed else blocks)
+        return targets

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvdepot._startup import log
+from kvdepot.connector.options import described, digest_of_values
+from kvdepot.connector.startup import log
+from kvdepot.connector.weights import Watch
 from kvdepot.vllm import _former_keys
-from kvdepot.vllm._files import Watch, digest_of
-from kvdepot.vllm._options import draft_model_of, keyed_options
+from kvdepot.vllm._options import keyed_options
 from kvdepot.vllm._settings import Settings
-from kvdepot.vllm._weights import source_of
+from kvdepot.vllm._weights import Weights
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
     from vllm.lora.request import LoRARequest
     from vllm.v1.request import Request
-
-# The loaders that take the weights from the model's own files.
-_FILE_LOADERS = {"auto", "fastsafetensors", "hf", "instanttensor", "mistral", "pt", "safetensors"}
 
 
 def run_of(config: VllmConfig) -> str:
@@ -39,11 +34,11 @@ def run_of(config: VllmConfig) -> str:
 @dataclass(frozen=True)
 class Scope:
     current: bytes
-    former: bytes | None  # What version 1 of the keys had in its place, if that can be trusted.
+    former: bytes | None  # What earlier stores had in its place, if those can be trusted.
 
     def with_adapter(self, adapter: str) -> Scope:
-        former = self.former and _hash(self.former.hex(), adapter)
-        return Scope(_hash(self.current.hex(), adapter), former)
+        former = self.former and digest_of_values(self.former.hex(), adapter)
+        return Scope(digest_of_values(self.current.hex(), adapter), former)
 
 
 @dataclass
@@ -57,42 +52,40 @@ class _Adapter:
 class Scopes:
     """Where weights cannot be identified, the scope names this run, so that no other hits it."""
 
-    def __init__(self, config: VllmConfig, settings: Settings, with_former: bool = False) -> None:
+    def __init__(self, config: VllmConfig, settings: Settings) -> None:
+        self._config, self._settings = config, settings
         self._run = run_of(config)
-        # vLLM's instance id begins with the time of its start. Otherwise no file is old enough.
-        started = re.match(r"\d{19}", config.instance_id)
-        self._digest_of = partial(digest_of, unchanged_since=int(started[0]) if started else 0)
-        self._adapter_revisions = settings.adapter_revisions
+        self._weights = Weights(config, settings)
         self._adapters: dict[int, _Adapter] = {}
         self._resets = 0
 
-        digest = cache(self._digest_of)
-        draft = draft_model_of(config)
-        weights = settings.revision or _identify(
-            config, draft, lambda model: source_of(model).commit or digest(Path(model.model))
-        )
-        former = None
-        if weights is None or config.weight_transfer_config is not None:
-            log.warning(
-                "kvdepot cannot tell which weights the engine has, so it shares nothing with other "
-                "runs; see 'Weights and adapters' in its docs/vllm.md"
-            )
-            weights = self._run
-        elif with_former:
-            speculation = config.speculative_config
-            former_weights = settings.revision or _identify(
-                config,
-                speculation.draft_model_config if speculation else None,
-                lambda model: _former_keys.commit_of(model) or digest(Path(model.model)),
-            )
-            former = _hash(former_weights, _former_keys.options_of(config))
-        options = json.dumps(keyed_options(config), default=repr, sort_keys=True)
-        self._base = Scope(_hash("kvdepot vllm keys 2", weights, options), former)
+        options = keyed_options(config)
+        self._options = json.dumps(options, default=repr, sort_keys=True)
+        self._identity = None if config.weight_transfer_config else self._weights.identity()
+        self._base = self._scope_of(self._identity)
+        self.key_options = described({"weights": self._identity or self._run, **options})
+
         # With both of its caches off, vLLM numbers a request's images and does not hash them.
         media = config.model_config.multimodal_config
         self._media_are_hashed = config.cache_config.enable_prefix_caching or bool(
             media is None or media.mm_processor_cache_gb
         )
+
+    def add_former(self) -> None:
+        """Gives requests their former scopes too. Call it before the first."""
+        if self._identity is None:
+            return
+        former = self._base.current  # Only the namespace changes with share_across_tp.
+        if not self._settings.share_across_tp:
+            options = _former_keys.options_of(self._config)
+            former = digest_of_values(self._weights.former_identity(), options)
+        self._base = Scope(self._base.current, former)
+
+    def add_machines(self, identities: Iterable[str | None]) -> None:
+        """Takes what the engine's other machines have as its weights. Call it before a request."""
+        if self._identity and (others := set(identities) - {self._identity}):
+            known = sorted(filter(None, others))
+            self._base = self._scope_of(None if None in others else f"{self._identity} {known}")
 
     def of(self, request: Request) -> Scope | None:
         """None if the request must not be cached."""
@@ -104,9 +97,18 @@ class Scopes:
     def reset(self) -> None:
         """The weights may have changed in memory, so nothing else is like this engine any more."""
         self._resets += 1
-        self._base = Scope(_hash(self._run, "reset", self._resets), None)
+        self._base = Scope(digest_of_values(self._run, "reset", self._resets), None)
         for adapter in self._adapters.values():
             adapter.scope = adapter.scope and self._base.with_adapter(adapter.identity)
+
+    def _scope_of(self, weights: str | None) -> Scope:
+        if weights is None:
+            log.warning(
+                "kvdepot cannot tell which weights the engine has, so it shares nothing with other "
+                "runs; see 'Which engines share' in its docs/vllm.md"
+            )
+        parts = "kvdepot vllm keys 2", weights or self._run, self._options
+        return Scope(digest_of_values(*parts), None)
 
     def _of_adapter(self, lora: LoRARequest) -> Scope | None:
         adapter = self._adapters.get(lora.lora_int_id)
@@ -114,8 +116,8 @@ class Scopes:
             folder = Path(lora.lora_path).expanduser()
             files = Watch(folder)
             identity = (
-                self._adapter_revisions.get(lora.lora_name)
-                or self._digest_of(folder)
+                self._settings.adapter_revisions.get(lora.lora_name)
+                or self._weights.digest_of(folder)
                 or f"{self._run} {lora.lora_int_id}"
             )
             adapter = _Adapter(lora.lora_path, files, self._base.with_adapter(identity), identity)
@@ -124,22 +126,3 @@ class Scopes:
         if lora.load_inplace or lora.lora_path != adapter.path or adapter.files.have_changed():
             adapter.scope = None
         return adapter.scope
-
-
-def _identify(
-    config: VllmConfig, draft: ModelConfig | None, name_of: Callable[[ModelConfig], str | None]
-) -> str | None:
-    """Names the weights of the model and of its drafter, unless that cannot be done."""
-    if config.load_config.load_format not in _FILE_LOADERS:
-        return None
-    names = []
-    for model in {each.model: each for each in (config.model_config, draft) if each}.values():
-        name = name_of(model)
-        if name is None or model.model_weights:
-            return None
-        names.append(name)
-    return " ".join(names)
-
-
-def _hash(*parts: object) -> bytes:
-    return hashlib.sha256(json.dumps(parts, default=repr).encode()).digest()

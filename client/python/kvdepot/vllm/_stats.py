@@ -8,16 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-_COUNTERS = {
-    "loads": "Loads that succeeded, counted on each rank.",
-    "loaded_bytes": "Bytes that those loads copied.",
-    "failed_loads": "Loads that failed or were cancelled, counted on each rank.",
-    "stores": "Stores that succeeded, counted on each rank.",
-    "stored_bytes": "Bytes that those stores added to the cache.",
-    "failed_stores": "Stores that failed or were cancelled, counted on each rank.",
-    "shed_objects": "Objects that the daemon dropped under overload.",
-    "failed_lookups": "Lookups that missed because the daemon or a rank was away.",
-}
+from kvdepot.connector.statistics import COUNTERS
 
 
 class Stats(KVConnectorStats):
@@ -42,7 +33,7 @@ class Metrics(KVConnectorPromMetrics):
             name: self._counter_cls(
                 name=f"vllm:kvdepot_{name}", documentation=text, labelnames=self._labelnames
             )
-            for name, text in _COUNTERS.items()
+            for name, text in COUNTERS.items()
         }
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:

@@ -137,7 +137,7 @@ class Stores:
         job_id = self._pins.add(itertools.chain.from_iterable(blocks))
         keys_from = max(first - 1, 0)
         keys = tracked.keys.between(keys_from, end)
-        job = StoreJob(job_id, keys, first, blocks, ends_request, keys_from)
+        job = StoreJob(job_id, keys, first, blocks, ends_request, keys_from, tracked.salt)
         if tracked.id in self.unconfirmed:
             self.unconfirmed.hold(tracked.id, job)
         else:

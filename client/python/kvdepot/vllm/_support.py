@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kvdepot.vllm import _releases
+from kvdepot.vllm._callers import enclosing_configs
 from kvdepot.vllm._groups import cached_groups
 from kvdepot.vllm._settings import Settings
 
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
 _SCHEDULER = "kvdepot.vllm.scheduler.KvdepotScheduler"
+
+
+def may_span_machines(config: VllmConfig) -> bool:
+    parallel = config.parallel_config
+    return parallel.nnodes_within_dp > 1 or parallel.use_ray
 
 
 def check_supported(config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> None:
@@ -29,8 +35,18 @@ def check_supported(config: VllmConfig, cache: KVCacheConfig, settings: Settings
         f'the setting "by_layer" needs --scheduler-cls {_SCHEDULER}': (
             settings.by_layer and config.scheduler_config.scheduler_cls != _SCHEDULER
         ),
-        "context parallelism is not supported": (
-            parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
+        "prefill context parallelism is not supported": parallel.prefill_context_parallel_size > 1,
+        "decode context parallelism splits tokens, not heads; turn share_across_tp off": (
+            settings.share_across_tp and parallel.decode_context_parallel_size > 1
+        ),
+        "recurrent state cannot be cut by head; turn share_across_tp off": (
+            settings.share_across_tp and any(group.recurrent for group in cached_groups(cache))
+        ),
+        "in this release's MultiConnector, other machines cannot say which weights they have; set "
+        '"revision"': (
+            may_span_machines(config)
+            and not (settings.revision or _releases.SEPARATES_HANDSHAKES)
+            and bool(enclosing_configs())
         ),
         "the external launcher's schedulers would not agree on hits; use another executor": (
             parallel.distributed_executor_backend == "external_launcher"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from kvdepot._startup import log
+from kvdepot.connector.lookups import keys_in_scope, prompt_id_of
+from kvdepot.connector.startup import log
 from kvdepot.vllm._scopes import Scope
 
 if TYPE_CHECKING:
@@ -42,9 +42,9 @@ class Keys:
 
     def _make(self, first: int, end: int) -> list[bytes]:
         """vLLM's hashes are chained, so the last of each chunk stands for the whole prefix."""
-        scope, step = self._scope, self._step
+        step = self._step
         hashes = self._request.block_hashes[(first + 1) * step - 1 : end * step : step]
-        return [sha256(scope + each).digest()[:16] for each in hashes]
+        return keys_in_scope(self._scope, hashes)
 
 
 class Tracked:
@@ -52,6 +52,7 @@ class Tracked:
         self.request = request
         self.id = request.request_id
         self.scope = scope
+        self.salt = request.cache_salt or ""
         self.keys = Keys(request, scope.current, hashes_per_chunk)
         self.former_keys = Keys(request, scope.former, hashes_per_chunk) if scope.former else None
         self.max_load_tokens = _limit_of(request, "max_load_tokens")
@@ -61,6 +62,11 @@ class Tracked:
         self.daemon_is_away = False  # Then its stores would only hold blocks until they had failed.
         self.stored_chunks = 0  # The leading chunks that need no store.
         self.due_tokens = 0  # There is nothing to store until this many have been computed.
+        self.hit_sources: dict[str, int] = {}  # The tokens of its load, by tier.
+
+    def prompt_id(self) -> bytes:
+        lora = self.request.lora_request
+        return prompt_id_of(self.request.all_token_ids, self.salt, lora.lora_name if lora else None)
 
 
 def _limit_of(request: Request, name: str) -> int:

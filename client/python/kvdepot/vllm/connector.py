@@ -7,20 +7,24 @@ from kvdepot.vllm import _releases  # First, for it refuses a release that lacks
 # isort: split
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig, get_current_vllm_config_or_none
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
+from vllm.distributed.parallel_state import get_world_group
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -28,17 +32,19 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvdepot._startup import log
+from kvdepot.connector.startup import log
 from kvdepot.vllm._attachment import Attachment
+from kvdepot.vllm._callers import enclosing_configs, share_before_other_connectors
 from kvdepot.vllm._defaults import log_choices, preferred_layout
 from kvdepot.vllm._forward_pass import ForwardPass
 from kvdepot.vllm._gpu_share import GpuShare
 from kvdepot.vllm._jobs import LoadJob, PassLoadJob, StoreJob
-from kvdepot.vllm._multi import enclosing_configs
+from kvdepot.vllm._remote import Answers, RemoteCall
 from kvdepot.vllm._scheduler import Scheduler
 from kvdepot.vllm._settings import Settings
 from kvdepot.vllm._stats import Metrics, Stats
-from kvdepot.vllm._support import check_supported, why_not_by_layer
+from kvdepot.vllm._support import check_supported, may_span_machines, why_not_by_layer
+from kvdepot.vllm._weights import Weights
 from kvdepot.vllm._worker import Worker
 
 if TYPE_CHECKING:
@@ -51,6 +57,12 @@ __all__ = ["KvdepotConnector"]
 class _Jobs(KVConnectorMetadata):
     loads: list[LoadJob]
     stores: list[StoreJob]
+    calls: list[RemoteCall]
+
+
+@dataclass
+class _Handshake(KVConnectorHandshakeMetadata):
+    weights: str | None  # Those of the rank's machine.
 
 
 @dataclass
@@ -60,11 +72,13 @@ class _Report(KVConnectorWorkerMetadata):
     ended: Counter[int] = field(default_factory=Counter)  # They use its blocks no more.
     loaded: Counter[int] = field(default_factory=Counter)  # Their forward pass read the right KV.
     unawaited_layers: set[str] = field(default_factory=set)
+    answers: Answers = field(default_factory=dict)
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> KVConnectorWorkerMetadata:
         assert isinstance(other, _Report)
         layers = self.unawaited_layers | other.unawaited_layers
-        return _Report(self.ended + other.ended, self.loaded + other.loaded, layers)
+        answers = self.answers | other.answers
+        return _Report(self.ended + other.ended, self.loaded + other.loaded, layers, answers)
 
 
 def _report_in(output: KVConnectorOutput | None) -> _Report:
@@ -73,7 +87,6 @@ def _report_in(output: KVConnectorOutput | None) -> _Report:
 
 
 class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
-    _cache_hit_source = CacheHitSource.HOST
     _gpu_share = GpuShare()  # It is needed before there is an instance.
 
     _scheduler: Scheduler
@@ -97,6 +110,8 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
                     "this MultiConnector"
                 )
             outer.kv_load_failure_policy = "recompute"
+        if role == KVConnectorRole.WORKER and vllm_config.device_config.device_type == "cpu":
+            share_before_other_connectors()
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
@@ -159,6 +174,12 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
 
         kv_cache_manager.reset_prefix_cache = reset  # type: ignore[method-assign]
 
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
+    ) -> None:
+        own = [each for each in metadata.values() if isinstance(each, _Handshake)]
+        self._scheduler.scopes.add_machines(each.weights for each in own)
+
     def on_new_request(self, request: Request) -> None:
         self._scheduler.arrived(request)
 
@@ -175,13 +196,22 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
 
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        sources = self._scheduler.hit_sources(request) if num_external_tokens else {}
+        return {CacheHitSource[name]: tokens for name, tokens in sources.items()}
+
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        return _Jobs(*self._scheduler.take_jobs(scheduler_output))
+        loads, stores = self._scheduler.take_jobs(scheduler_output)
+        return _Jobs(loads, stores, self._scheduler.remote.take_calls())
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         ended = connector_output.finished_recving or ()
         self._scheduler.loads_ended(ended, connector_output.failed_recving)
-        self._scheduler.pins.release(_report_in(connector_output).ended)
+        report = _report_in(connector_output)
+        self._scheduler.pins.release(report.ended)
+        self._scheduler.remote.answered(report.answers)
 
     def request_finished(self, request: Request, block_ids: object) -> tuple[bool, None]:
         self._scheduler.finished(request)
@@ -194,10 +224,10 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.pins.frees_soon()
 
     def has_pending_push_work(self) -> bool:
-        return len(self._scheduler.pins) > 0
+        return self._scheduler.needs_steps()
 
     def reset_cache(self) -> bool:
-        self._scheduler.scopes.reset()
+        self._scheduler.reset()
         return True
 
     # KvdepotScheduler's calls.
@@ -231,9 +261,21 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
             partial(self._attachment.connect, groups),
             self._settings.transfer_timeout,
             partial(self._attachment.connect_former, groups=groups),
+            self._attachment.rank,
         )
         if not _releases.ANNOUNCES_KV_CACHE:
             self._worker.attach()
+
+    def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
+        """Every rank's KV depends on every machine's files, so one rank on each reads them."""
+        config, rank = self._vllm_config, self._attachment.rank
+        if self._settings.revision or not may_span_machines(config):
+            return None
+        if config.parallel_config.use_ray:
+            reads = get_world_group().local_rank == 0
+        else:
+            reads = rank > 0 and rank % config.parallel_config.local_world_size == 0
+        return _Handshake(Weights(config, self._settings).identity()) if reads else None
 
     def on_kv_cache_ready(self) -> None:
         self._worker.attach()
@@ -245,6 +287,7 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.attach()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_calls(self._jobs().calls)
         self._pass = self._worker.start_loads(self._jobs().loads)
         # A full CUDA graph is replayed without this, and calls no layer's hook. Waiting here spares
         # all other steps the piecewise graphs that `requires_piecewise_for_cudagraph` would force.
@@ -275,6 +318,7 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
+        self._report.answers = self._worker.take_answers()
         report, self._report = self._report, _Report()
         return None if report == self._report else report
 
@@ -287,9 +331,7 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_kv_connector_stats(self) -> Stats | None:
         on_rank = self.role == KVConnectorRole.WORKER
-        counts = self._worker.counts if on_rank else self._scheduler.lookups.counts
-        data = dict(+counts)
-        counts.clear()
+        data = (self._worker if on_rank else self._scheduler).statistics.take()
         return Stats(data) if data else None
 
     @classmethod
@@ -299,3 +341,8 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def build_prom_metrics(cls, *arguments: Any, **named: Any) -> Metrics:
         return Metrics(*arguments, **named)
+
+
+# A MultiConnector finds the class of a child's statistics only by its name in this registry.
+with suppress(ValueError):  # The user may have registered it.
+    KVConnectorFactory.register_connector("KvdepotConnector", __name__, "KvdepotConnector")
