@@ -13,15 +13,16 @@ services:
     build: { context: .., dockerfile: deploy/Dockerfile }
     image: kvdepot
     # It takes its share of the GPU before vLLM, which waits for it to be healthy, takes the rest.
-    command:
-      - --host-pool-size=32GiB
-      - --host-pool-path=/var/lib/kvdepot/pool
-      - --gpu-pool-reserve=all
-      - --access-group=10001
-    depends_on: [pool]
+    command: >-
+      --host-pool-size=32GiB --host-pool-path=/var/lib/kvdepot/pool --gpu-pool-reserve=all
+      --access-group=10001 ${HELPER:+--cluster-helper /run/kvdepot-helper/helper.sock}
+    depends_on:
+      pool: { condition: service_started }
+      helper: { condition: service_started, required: false }
+    stop_grace_period: 40s # It writes its pool to the cluster tier as it stops.
     mem_limit: 34g
     deploy: *gpus
-    volumes: ["sockets:/run/kvdepot", "pool:/var/lib/kvdepot/pool"]
+    volumes: ["sockets:/run/kvdepot", "helper:/run/kvdepot-helper", "pool:/var/lib/kvdepot/pool"]
     network_mode: none
     read_only: true
     tmpfs: [/tmp]
@@ -39,6 +40,22 @@ services:
     volumes: ["pool:/pool:ro"]
     network_mode: none
     cap_drop: [ALL]
+    restart: unless-stopped
+
+  # For a cluster tier on Mooncake Store or S3, set HELPER to the command of its helper, and add
+  # --profile helper.
+  helper:
+    profiles: [helper]
+    build: { context: .., dockerfile: deploy/Dockerfile.helpers }
+    image: kvdepot-helpers
+    command: ${HELPER:-} --socket /run/kvdepot-helper/helper.sock
+    environment: [AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN, AWS_DEFAULT_REGION]
+    volumes: ["helper:/run/kvdepot-helper"]
+    network_mode: host # Mooncake's nodes connect to each other, on ports that they choose.
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
     restart: unless-stopped
 
   vllm:
@@ -61,6 +78,7 @@ services:
 
 volumes:
   sockets:
+  helper:
   models:
   pool:
     driver_opts:

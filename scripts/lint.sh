@@ -18,28 +18,30 @@ check_dependencies() {
   may_include server/layout "$kernels"
   may_include server/memory common
   may_include server/cache server/memory
-  may_include server/tiers server/memory
+  may_include server/tiers "$wire|server/memory"
+  may_include server/replay server/cache
   may_include server/transfer "$kernels|server/(layout|memory)"
-  may_include server/depot 'server/(cache|layout|memory|tiers|transfer)'
+  may_include server/depot 'server/(cache|layout|memory|replay|tiers|transfer)'
   may_include server/config 'server/(depot/options|tiers)'
   may_include server/doctor 'server/(config|tiers|transfer)'
-  may_include server/service "$wire|server/(config|depot|doctor)"
+  may_include server/service "$wire|server/(cache/sweep|config|depot|doctor)"
   may_include server/main.cc 'server/(config|service)'
   may_include client/cpp "$wire|$client"
   may_include client/harness "$wire|$client|client/cpp"
-  may_include client/cli "$wire|$client|client/(cpp|harness)"
+  may_include client/cli "$wire|$client|client/(cpp|harness)|server/replay/command"
   may_include client/python "$client|kvdepot/kernels\.h"
 }
 
 lint() {
   local tools=${cache_dir:?}/lint/bin
   if [[ ${1:-} == --fix ]]; then
-    sources '*.h' '*.cc' '*.cu' '*.cuh' '*.proto' | xargs clang-format-16 -i
+    sources '*.h' '*.cc' '*.cu' '*.cuh' '*.proto' | xargs clang-format-19 -i
     "$tools/ruff" format --no-cache
   fi
-  sources '*.h' '*.cc' '*.cu' '*.cuh' '*.proto' | xargs clang-format-16 --dry-run --Werror
+  sources '*.h' '*.cc' '*.cu' '*.cuh' '*.proto' | xargs clang-format-19 --dry-run --Werror
   check_dependencies
   shellcheck --shell=bash --external-sources run .ci/run scripts/*.sh
+  if command -v actionlint >/dev/null; then actionlint; else echo "lint: skipped actionlint; install it, or micromamba"; fi
   "$tools/ruff" format --no-cache --check --quiet
   "$tools/ruff" check --no-cache --quiet
   sources '*.py' ':!tests' |

@@ -10,7 +10,7 @@ build_sanitized() {
 
 # Takes options for every sanitizer.
 set_sanitizer_options() {
-  local common="external_symbolizer_path=/usr/bin/llvm-symbolizer-16:handle_abort=1:$*"
+  local common="external_symbolizer_path=/usr/bin/llvm-symbolizer-19:handle_abort=1:$*"
   export ASAN_OPTIONS=$common:detect_stack_use_after_return=1:check_initialization_order=1
   export UBSAN_OPTIONS=$common:print_stacktrace=1
   export TSAN_OPTIONS=$common
@@ -23,6 +23,8 @@ test_sanitized() {
   shift
   build_sanitized "$preset" all
   install_tier_tools
+  make_wheel
+  install_helpers
   # Some children run as other users, and some have a /tmp of their own.
   reports=$(mktemp -d "/var/tmp/kvdepot-$preset-XXXXXX")
   chmod 1733 "$reports"

@@ -1,4 +1,4 @@
-# Installs what is missing, on Debian 12 or Ubuntu 24.04. Sourced by ./run.
+# Installs what is missing, on Debian 12 or 13. Sourced by ./run.
 
 build_packages=(
   ca-certificates ccache cmake curl g++ ninja-build openssl pkg-config
@@ -6,10 +6,10 @@ build_packages=(
   libprotobuf-dev libspdlog-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev
   libcpp-httplib-dev prometheus-cpp-dev
   libhiredis-dev liburing-dev libxxhash-dev
-  grpc-proto protobuf-compiler protobuf-compiler-grpc
+  protobuf-compiler protobuf-compiler-grpc
 )
-lint_packages=(clang-format-16 clang-tidy-16 git shellcheck)
-sanitizer_packages=(clang-16 libclang-rt-16-dev lld-16 llvm-16)
+lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
+sanitizer_packages=(clang-19 libclang-rt-19-dev lld-19 llvm-19)
 
 cache_dir=${XDG_CACHE_HOME:-$HOME/.cache}/kvdepot
 
@@ -41,6 +41,8 @@ install_tier_tools() { install_packages fio redis-tools; }
 install_lint_tools() {
   install_packages "${lint_packages[@]}"
   install_python_tools lint ruff==0.14.10 mypy==1.19.1
+  install_from_conda actionlint actionlint
+  PATH=$PATH:$cache_dir/actionlint/bin
 }
 
 # What checks the files in deploy/. Puts it on the path.
@@ -52,11 +54,16 @@ install_deploy_tools() {
     mkdir -p "$cache_dir/prometheus"
     (cd "$cache_dir/prometheus" && apt-get download -qq -o APT::Sandbox::User=root prometheus && dpkg -x ./*.deb . && rm ./*.deb)
   fi
-  # Debian has no helm. Without it or micromamba, the chart's tests are skipped.
-  if [[ ! -x $cache_dir/helm/bin/helm ]] && ! command -v helm >/dev/null && command -v micromamba >/dev/null; then
-    micromamba create -q -y -p "$cache_dir/helm" -c conda-forge kubernetes-helm >/dev/null
-  fi
+  install_from_conda helm kubernetes-helm
   PATH=$cache_dir/deploy/bin:$cache_dir/prometheus/usr/bin:$cache_dir/helm/bin:$PATH
+}
+
+# install_from_conda PROGRAM PACKAGE: into $cache_dir/PROGRAM, for what Debian does not have. Without
+# the program or micromamba, the checks that need it say that they are skipped.
+install_from_conda() {
+  if [[ ! -x $cache_dir/$1/bin/$1 ]] && ! command -v "$1" >/dev/null && command -v micromamba >/dev/null; then
+    micromamba create -q -y -p "$cache_dir/$1" -c conda-forge "$2" >/dev/null
+  fi
 }
 
 # install_python_tools NAME REQUIREMENT...: into the virtual environment $cache_dir/NAME.
@@ -71,16 +78,30 @@ install_python_tools() {
   echo "$*" >"$venv/installed"
 }
 
-# A machine with a GPU but no CUDA Toolkit gets the compiler from NVIDIA's wheels, as does any
-# machine with KVDEPOT_CUDA=ON. Those need driver 580 or later to run.
+ask_gpu() { nvidia-smi --query-gpu="$1" --format=csv,noheader 2>/dev/null | grep -E '^[0-9]' || true; }
+
+# Sets CUDAToolkit_ROOT if the machine's own toolkit will not do. Then a machine with a GPU, or any
+# with KVDEPOT_CUDA=ON, gets CUDA 13's compiler from NVIDIA's wheels.
 find_cuda_toolkit() {
   [[ $1 == OFF ]] && return
-  command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]] && return
-  [[ $1 == ON ]] || nvidia-smi -L >/dev/null 2>&1 || return 0
-  install_python_tools cuda 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.2'
-  local root
-  root=$(echo "$cache_dir"/cuda/lib/python*/site-packages/nvidia/cu13)
-  ln -sfn lib "$root/lib64"
-  ln -sf libcudart.so.13 "$root/lib/libcudart.so"
-  export CUDAToolkit_ROOT=$root
+  local release driver
+  release=$(PATH=${CUDAToolkit_ROOT:+$CUDAToolkit_ROOT/bin:}$PATH:/usr/local/cuda/bin nvcc --version 2>/dev/null |
+    sed -nE 's/.*release ([0-9]+)\.([0-9]).*/\1\2/p') || true
+  driver=$(ask_gpu driver_version | sed -n '1s/\..*//p')
+  if ((${release:-0} < 128)); then
+    [[ $1 == ON || $driver ]] || return 0
+    release=130
+    install_python_tools cuda 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.2'
+    CUDAToolkit_ROOT=$(echo "$cache_dir"/cuda/lib/python*/site-packages/nvidia/cu13)
+    ln -sfn lib "$CUDAToolkit_ROOT/lib64"
+    ln -sf libcudart.so.13 "$CUDAToolkit_ROOT/lib/libcudart.so"
+    export CUDAToolkit_ROOT
+  fi
+  local least=$((release < 130 ? 570 : 580))
+  if [[ $1 != ON && $driver ]] && ((driver < least)); then
+    echo "run: a build with CUDA $((release / 10)) needs NVIDIA's driver $least, but this machine has $driver." \
+      "Upgrade that, or see docs/installing.md for CUDA 12.8, which needs 570." \
+      "KVDEPOT_CUDA=ON builds for another machine, and OFF for host memory only." >&2
+    return 1
+  fi
 }

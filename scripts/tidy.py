@@ -14,8 +14,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TIDY = "clang-tidy-16"
-CLANG_FLAGS = ["-Wthread-safety", "-Wno-unknown-warning-option"]
+TIDY = "clang-tidy-19"
+# The last is for libstdc++ 12, whose stable_sort calls a function that it has deprecated.
+CLANG_FLAGS = ["-Wthread-safety", "-Wno-unknown-warning-option", "-Wno-deprecated-declarations"]
+# clang-tidy takes the value of nanobind's macro for a subtraction without parentheses.
+LEFT_OUT_FLAGS = re.compile(r" (-Werror|-DNB_BACKEND_PYPI=\S+)(?= )")
 ROOT = Path.cwd()
 BUILD = ROOT / "build"
 
@@ -32,7 +35,7 @@ def commands() -> dict[Path, list[str]]:
         entries += [each for each in json.loads(wheel.read_text()) if "/_native." in each["file"]]
     return {
         Path(entry["file"]): shlex.split(
-            entry["command"].partition(" -o ")[0].replace(" -Werror ", " ")
+            LEFT_OUT_FLAGS.sub("", entry["command"].partition(" -o ")[0])
         )
         for entry in entries
         if entry["file"].endswith((".cc", ".cxx"))

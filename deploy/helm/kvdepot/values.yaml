@@ -21,6 +21,11 @@ settings:
 # rollout, or for a sidecar in a volume of the pod.
 keepPool: true
 
+# A volume for each drive of the disk tier. Set settings.disk.size too, which is for each.
+diskVolumes: []
+#  - hostPath: { path: /mnt/nvme0/kvdepot, type: DirectoryOrCreate }
+#  - emptyDir: {}
+
 # A Secret whose keys appear in /etc/kvdepot/secrets, for the settings that name files.
 secretName: ""
 
@@ -31,10 +36,25 @@ resources:
     # The pool, a 64th of it for the index, and 1Gi. The daemon refuses a pool that does not fit.
     memory: 66Gi
 
+# A helper that makes Mooncake Store or S3 the cluster tier. examples/ has one of each.
+helper:
+  # Without --socket. $(POD_IP) stands for the pod's address.
+  command: []
+  image:
+    # Built from deploy/Dockerfile.helpers. It has the daemon's tag.
+    repository: kvdepot-helpers
+  # More fields of its container, such as resources and envFrom.
+  container: {}
+
+# For the helper's cloud credentials.
+serviceAccountName: ""
+
 gpu:
   # The daemon must see its workers' GPUs without being given any of its own. By default it asks the
   # NVIDIA runtime for all of the node's, and uses only those on which a worker attaches.
-  runtimeClassName: nvidia
+  # `auto` is nvidia if the cluster has such a RuntimeClass, and else none, as on EKS. `helm template`
+  # cannot ask the cluster, so with it, name the class if NVIDIA's is not the default runtime.
+  runtimeClassName: auto
   # For a sidecar, a ResourceClaimTemplate instead: both containers then get exactly the pod's GPUs.
   claimTemplateName: ""
 
@@ -54,6 +74,16 @@ node:
   # On tmpfs or hugetlbfs, with room for the pool; /dev/shm usually has half of the node's memory.
   # Uninstalling the chart leaves it there, so delete it then to get the memory back.
   poolFolder: /dev/shm/kvdepot
+  # The daemon runs on the nodes that have any of these labels, unless nodeSelector is set. A value
+  # of "" stands for any.
+  gpuLabels:
+    nvidia.com/gpu.present: "true"
+    feature.node.kubernetes.io/pci-10de.present: "true"
+    cloud.google.com/gke-accelerator: ""
+    k8s.amazonaws.com/accelerator: ""
+    eks.amazonaws.com/instance-gpu-manufacturer: nvidia
+    karpenter.k8s.aws/instance-gpu-manufacturer: nvidia
+    kubernetes.azure.com/accelerator: nvidia
 
 worker:
   replicas: 1

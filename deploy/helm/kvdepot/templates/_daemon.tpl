@@ -17,6 +17,17 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if .Values.keepPool }}
 {{- $_ := set $ours "host_pool" (dict "path" "/var/lib/kvdepot/pool") }}
 {{- end }}
+{{- if .Values.diskVolumes }}
+{{- $_ := required "diskVolumes needs settings.disk.size" (dig "disk" "size" nil .Values.settings) }}
+{{- $folders := list }}
+{{- range $number, $_ := .Values.diskVolumes }}
+{{- $folders = append $folders (printf "/var/cache/kvdepot/%d/tier" $number) }}
+{{- end }}
+{{- $_ := set $ours "disk" (dict "path" $folders) }}
+{{- end }}
+{{- if .Values.helper.command }}
+{{- $_ := set $ours "cluster" (dict "helper" "/run/kvdepot-helper/helper.sock") }}
+{{- end }}
 {{- if .Values.metrics.enabled }}
 {{- $_ := required "metrics.enabled needs secretName, with tls.crt, tls.key and tcp.token" .Values.secretName }}
 {{- $_ := set $ours "tcp" (dict
@@ -24,6 +35,23 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
       "certificate" "secrets/tls.crt" "key" "secrets/tls.key" "token_file" "secrets/tcp.token") }}
 {{- end }}
 {{- toYaml (mustMergeOverwrite $ours .Values.settings) }}
+{{- end }}
+
+{{- define "kvdepot.securityContext" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+  seccompProfile: { type: RuntimeDefault }
+{{- end }}
+
+{{- define "kvdepot.diskMounts" -}}
+{{- range $number, $_ := .Values.diskVolumes }}
+- { name: kvdepot-disk-{{ $number }}, mountPath: /var/cache/kvdepot/{{ $number }} }
+{{- end }}
 {{- end }}
 
 {{/* The daemon's container, but for its readiness probe. */}}
@@ -52,20 +80,17 @@ livenessProbe:
   exec: { command: [kvdepot, health, --live] }
   periodSeconds: 20
   timeoutSeconds: 6
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: { drop: [ALL] }
-  seccompProfile: { type: RuntimeDefault }
+{{ include "kvdepot.securityContext" . }}
 volumeMounts:
   - { name: kvdepot-sockets, mountPath: /run/kvdepot }
   - { name: kvdepot-tmp, mountPath: /tmp }
   - { name: kvdepot-settings, mountPath: /etc/kvdepot/kvdepot.yaml, subPath: kvdepot.yaml }
   {{- if .Values.keepPool }}
   - { name: kvdepot-pool, mountPath: /var/lib/kvdepot }
+  {{- end }}
+  {{- include "kvdepot.diskMounts" . | nindent 2 }}
+  {{- if .Values.helper.command }}
+  - { name: kvdepot-helper, mountPath: /run/kvdepot-helper }
   {{- end }}
   {{- if .Values.secretName }}
   - { name: kvdepot-secrets, mountPath: /etc/kvdepot/secrets, readOnly: true }
@@ -78,6 +103,14 @@ volumeMounts:
   emptyDir: {}
 - name: kvdepot-settings
   configMap: { name: {{ include "kvdepot.name" . }} }
+{{- range $number, $source := .Values.diskVolumes }}
+- name: kvdepot-disk-{{ $number }}
+  {{- toYaml $source | nindent 2 }}
+{{- end }}
+{{- if .Values.helper.command }}
+- name: kvdepot-helper
+  emptyDir: {}
+{{- end }}
 {{- with .Values.secretName }}
 - name: kvdepot-secrets
   secret: { secretName: {{ quote . }} }
@@ -92,8 +125,15 @@ annotations:
 {{- end }}
 
 {{- define "kvdepot.podPlacement" -}}
-{{- if and .Values.gpu.runtimeClassName (not .Values.gpu.claimTemplateName) }}
-runtimeClassName: {{ .Values.gpu.runtimeClassName | quote }}
+{{- $class := .Values.gpu.runtimeClassName | default "" }}
+{{- if eq $class "auto" }}
+{{- $class = ternary "" "nvidia" (empty (lookup "node.k8s.io/v1" "RuntimeClass" "" "nvidia")) }}
+{{- end }}
+{{- if and $class (not .Values.gpu.claimTemplateName) }}
+runtimeClassName: {{ quote $class }}
+{{- end }}
+{{- with .Values.serviceAccountName }}
+serviceAccountName: {{ quote . }}
 {{- end }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ toJson .Values.nodeSelector }}

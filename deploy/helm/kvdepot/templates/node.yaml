@@ -15,11 +15,33 @@ spec:
     spec:
       automountServiceAccountToken: false
       {{- include "kvdepot.podPlacement" . | trim | nindent 6 }}
+      {{- if and .Values.node.gpuLabels (not .Values.nodeSelector) }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range $label, $value := .Values.node.gpuLabels }}
+              - matchExpressions:
+                  - key: {{ quote $label }}
+                    operator: {{ ternary "Exists" "In" (eq (toString $value) "") }}
+                    values: {{ toJson (compact (list (toString $value))) }}
+              {{- end }}
+      {{- end }}
       initContainers:
+        {{- include "kvdepot.helper" . | nindent 8 }}
         # The kubelet makes the folders for root.
         - name: own-socket-folder
           {{- include "kvdepot.image" . | nindent 10 }}
-          command: [chown, "10001:10001", /run/kvdepot{{ if .Values.keepPool }}, /var/lib/kvdepot{{ end }}]
+          command:
+            - chown
+            - "10001:10001"
+            - /run/kvdepot
+            {{- if .Values.keepPool }}
+            - /var/lib/kvdepot
+            {{- end }}
+            {{- range $number, $_ := .Values.diskVolumes }}
+            - /var/cache/kvdepot/{{ $number }}
+            {{- end }}
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
@@ -30,6 +52,7 @@ spec:
             {{- if .Values.keepPool }}
             - { name: kvdepot-pool, mountPath: /var/lib/kvdepot }
             {{- end }}
+            {{- include "kvdepot.diskMounts" . | nindent 12 }}
       containers:
         - {{- include "kvdepot.container" . | nindent 10 }}
           readinessProbe:

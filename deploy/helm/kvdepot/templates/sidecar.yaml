@@ -22,12 +22,17 @@ spec:
       shareProcessNamespace: true
       securityContext:
         supplementalGroups: [10001]
+        {{- if .Values.diskVolumes }}
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        {{- end }}
       {{- include "kvdepot.podPlacement" . | trim | nindent 6 }}
       {{- with .Values.gpu.claimTemplateName }}
       resourceClaims:
         - { name: gpus, resourceClaimTemplateName: {{ quote . }} }
       {{- end }}
       initContainers:
+        {{- include "kvdepot.helper" . | nindent 8 }}
         # A native sidecar: it starts before the worker and stops after it. It has no readiness probe,
         # since the worker can serve without it.
         - {{- include "kvdepot.container" . | nindent 10 }}
