@@ -15,9 +15,10 @@ CANNOT_RUN_HERE = re.compile(
     "|".join(
         [
             r"\./run (test|demo)",  # This is part of the first, and the demo has tests of its own.
-            r"\./run wheel|\bvllm serve\b",  # tests/python does both.
+            r"\./run wheel|\b(vllm|sglang) serve\b",  # tests/python does these.
+            r"\bpip install\b",  # TiersFleet runs the helpers, on stores of its own.
             r"\./run (asan|tsan|fuzz)",  # Each builds everything again.
-            r"\b(docker|kubectl|sudo|systemctl|helm install)\b",
+            r"\b(docker|micromamba|kubectl|sudo|systemctl|helm install)\b",
             # These take minutes, or need a GPU. CliPrograms runs small ones.
             r"\bkvdepot-bench (kernels|transfer|latency|overlap|lookup|scale|start|soak)\b",
             r"\bbench/(peers|kv_sample)\b|\./run serving",

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 from conftest import ROOT, get
-from interfaces import programs, protocol, python
+from interfaces import cpp, programs, protocol, python
 
 LISTS = ROOT / "tests/deploy/interfaces"
 PACKAGE = ROOT / "client/python/kvdepot"
@@ -44,7 +44,8 @@ def test_the_protocol():
 
 
 def test_the_commands_and_flags():
-    check([*programs.commands("kvdepot"), *programs.commands("kvdepotd")], "commands")
+    ours = [*programs.commands("kvdepot"), *programs.commands("kvdepotd")]
+    check([*ours, *python.flags_of_helpers(PACKAGE)], "commands")
 
 
 def test_the_settings():
@@ -63,12 +64,20 @@ def test_the_python_package():
     check(python.facts(PACKAGE), "python")
 
 
+def test_the_cpp_headers():
+    check(cpp.facts(ROOT), "cpp")
+
+
 @pytest.fixture
 def plant(folder):
-    """Edits a copy of a .proto or Python file, and compares the copy with the original."""
+    """Edits a copy of a source file, and compares the copy with the original."""
 
     def plant(name, old, new):
-        reader, sources = (protocol, ROOT / "proto") if ".proto" in name else (python, PACKAGE)
+        reader, sources = {
+            "proto": (protocol, ROOT / "proto"),
+            "py": (python, PACKAGE),
+            "h": (cpp, ROOT / "client"),
+        }[name.partition(".")[2]]
         copy = shutil.copytree(sources, folder / sources.name)
         pin(reader.facts(copy), folder / "list")
         (file,) = copy.rglob(name)
@@ -103,6 +112,10 @@ def plant(folder):
         ("_client.py", "def lookup", "def _lookup", "kvdepot.Client.lookup(keys)"),
         ("_results.py", "    lease: int", "    ticket: int", "kvdepot.Hit.lease"),
         ("kernels.py", '    "gather_kv",\n', "", "kvdepot.kernels.gather_kv("),
+        ("client.h", "bool keep_lease", "int keep_lease", "client.h: kvdepot::LoadRequest:: bool"),
+        ("client.h", "timeout{500}", "timeout{50}", "client.h: kvdepot::ClientOptions::"),
+        ("client.h", "kOwn = 2", "kOwn = 3", "client.h: kvdepot::LookupRanks:: kOwn = 2"),
+        ("keys.h", "scope = {}", "scope", "keys.h: kvdepot:: std::vector<Key> KeysFromTokens"),
         ("_settings.py", "by_layer", "layerwise", "vLLM setting by_layer"),
     ],
 )
@@ -116,6 +129,12 @@ def test_a_planted_change_breaks_a_promise(plant, name, old, new, broken):
         ("cache.proto", "keep_lease = 3;", "bool x = 99;", "LoadRequest.x = 99: bool"),
         ("cache.proto", "Cache {", "rpc X(Layer) returns (Axis);", "Cache.X(Layer) returns (Axis)"),
         ("layout.proto", "ROLE_HEAD = 4;", "ROLE_X = 99;", "Axis.Role.ROLE_X = 99"),
+        (
+            "client.h",
+            "void Release(uint64_t lease",
+            ", int x = 0",
+            "client.h: kvdepot::Client:: void Release(uint64_t lease, int x = 0)",
+        ),
         ("_client.py", "keep_lease: bool = False,", "x: int = 0,", "kvdepot.Client.load takes x"),
     ],
 )

@@ -12,6 +12,9 @@ CHART = ROOT / "deploy/helm/kvdepot"
 SIDECAR = ["--values", CHART / "examples/vllm-sidecar.yaml"]
 METRICS = ["--set", "secretName=s,metrics.enabled=true,metrics.podMonitor.enabled=true"]
 NO_POOL = ["--set", "keepPool=false"]
+S3, MOONCAKE = (["--values", CHART / f"examples/{store}.yaml"] for store in ("s3", "mooncake"))
+DISKS = ["--set-json", 'diskVolumes=[{"emptyDir": {}}, {"hostPath": {"path": "/mnt"}}]']
+DISKS += ["--set", "settings.disk.size=1GiB"]
 CLAIM = ["--set", "gpu.claimTemplateName=one-gpu"]
 
 needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="install helm, or micromamba")
@@ -32,7 +35,10 @@ def check_flags(*flags):
 
 
 @needs_helm
-@pytest.mark.parametrize("values", [[], METRICS + NO_POOL, SIDECAR, SIDECAR + METRICS + CLAIM])
+@pytest.mark.parametrize(
+    "values",
+    [[], METRICS + NO_POOL + S3 + DISKS, SIDECAR, SIDECAR + METRICS + CLAIM + MOONCAKE + DISKS],
+)
 def test_the_chart_gives_valid_objects_settings_and_probes(values, folder, start_daemon):
     objects = render(values)
     (folder / "objects.yaml").write_text(
@@ -52,15 +58,37 @@ def test_the_chart_gives_valid_objects_settings_and_probes(values, folder, start
     pod = objects.get("Deployment", objects.get("DaemonSet"))["spec"]["template"]["spec"]
     containers = {each["name"]: each for each in pod["initContainers"] + pod["containers"]}
     volumes = {volume["name"] for volume in pod["volumes"]}
-    for container in containers.values():
+    sockets = {"name": "kvdepot-sockets", "mountPath": "/run/kvdepot"}
+    for name, container in containers.items():
         assert {mount["name"] for mount in container["volumeMounts"]} <= volumes
-        assert {"name": "kvdepot-sockets", "mountPath": "/run/kvdepot"} in container["volumeMounts"]
+        assert (sockets in container["volumeMounts"]) == (name != "kvdepot-helper")
     pool = yaml.safe_load(objects["ConfigMap"]["data"]["kvdepot.yaml"])["host_pool"].get("path")
     mounts = {each["name"]: each["mountPath"] for each in containers["kvdepot"]["volumeMounts"]}
     assert pool == (None if NO_POOL[1] in values else mounts["kvdepot-pool"] + "/pool")
     daemon = start_daemon()
     for probe in ("startupProbe", "livenessProbe"):
         run(*containers["kvdepot"][probe]["exec"]["command"], "--socket", daemon.socket)
+
+
+@needs_helm
+def test_the_daemon_set_goes_to_gpu_nodes_and_owns_its_disks():
+    objects = render(DISKS)
+    pod = objects["DaemonSet"]["spec"]["template"]["spec"]
+    assert "runtimeClassName" not in pod
+    (required,) = pod["affinity"]["nodeAffinity"].values()
+    present = {"key": "nvidia.com/gpu.present", "operator": "In", "values": ["true"]}
+    assert {"matchExpressions": [present]} in required["nodeSelectorTerms"]
+    folders = yaml.safe_load(objects["ConfigMap"]["data"]["kvdepot.yaml"])["disk"]["path"]
+    (owner,), (daemon,) = pod["initContainers"], pod["containers"]
+    roots = {folder.removesuffix("/tier") for folder in folders}
+    assert len(roots) == 2
+    assert roots <= set(owner["command"])
+    for container in owner, daemon:
+        assert roots <= {mount["mountPath"] for mount in container["volumeMounts"]}
+
+    chosen = render(["--set", "nodeSelector.pool=gpus,gpu.runtimeClassName=nvidia"])
+    pod = chosen["DaemonSet"]["spec"]["template"]["spec"]
+    assert (pod["runtimeClassName"], "affinity" in pod) == ("nvidia", False)
 
 
 @needs_helm
@@ -75,11 +103,30 @@ def test_a_sidecar_starts_first_and_shares_the_workers_gpus():
 
 
 @needs_helm
+@pytest.mark.skipif(not shutil.which("kvdepot-s3"), reason="install kvdepot[mooncake,s3]")
+@pytest.mark.parametrize("values", [S3, SIDECAR + MOONCAKE])
+def test_a_helper_starts_first_and_listens_where_the_daemon_looks(values):
+    objects = render([*values, "--set", "helper.container.env[0].name=MORE"])
+    pod = objects.get("Deployment", objects.get("DaemonSet"))["spec"]["template"]["spec"]
+    helper, *others = pod["initContainers"] + pod["containers"]
+    socket = yaml.safe_load(objects["ConfigMap"]["data"]["kvdepot.yaml"])["cluster"]["helper"]
+    assert (helper["restartPolicy"], helper["args"]) == ("Always", ["--socket", socket])
+    assert [each["name"] for each in helper["env"]] == ["POD_IP", "MORE"]
+    mount = {"name": "kvdepot-helper", "mountPath": socket.rpartition("/")[0]}
+    sharing = [each["name"] for each in [helper, *others] if mount in each["volumeMounts"]]
+    assert sharing == ["kvdepot-helper", "kvdepot"]
+    # It reads its flags before it finds that it has nowhere to listen.
+    with pytest.raises(AssertionError, match="cannot listen"):
+        run(*helper["command"], "--socket", "/dev/null/helper.sock")
+
+
+@needs_helm
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ("mode=side", "mode must be node or sidecar"),
         ("mode=sidecar", "needs worker.container"),
+        ("diskVolumes[0].emptyDir.medium=Memory", "needs settings.disk.size"),
         ("metrics.enabled=true", "needs secretName"),
         ("gpu.claimTemplateName=x", "is for mode sidecar"),
     ],
@@ -91,7 +138,11 @@ def test_the_chart_refuses_values_that_cannot_work(values, message):
 
 def test_the_compose_file_gives_flags_that_the_daemon_takes_and_one_set_of_gpus():
     services = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
-    check_flags(*services["kvdepot"]["command"])
+    script = 'HELPER=$0; eval "printf %s \\"$1\\""'  # Compose expands variables as a shell does.
+    for helper in "", "a helper":
+        flags = run("sh", "-c", script, helper, services["kvdepot"]["command"]).split()
+        check_flags(*flags)
+    assert services["helper"]["command"].endswith(f"--socket {flags[-1]}")
     assert services["kvdepot"]["deploy"] == services["vllm"]["deploy"]
     assert "pool:/var/lib/kvdepot/pool" in services["kvdepot"]["volumes"]
     assert "--host-pool-path=/var/lib/kvdepot/pool" in services["kvdepot"]["command"]

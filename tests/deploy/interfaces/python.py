@@ -1,24 +1,41 @@
 """The package's public names and parameters, from its sources, since importing needs torch."""
 
 import ast
+import re
 
+INTERNAL = ("kvdepot.connector", "kvdepot.tier_helpers")
 # Only the package makes these, so their constructors are not public.
 RESULTS = {"Generation", "Hit", "Lookup", "Operation", "Outcome"}
-# Users only name these to vLLM, and their methods follow its releases.
-FOR_VLLM = {"KvdepotConnector", "KvdepotScheduler"}
+# Users only name these to an engine, and their methods follow its releases.
+FOR_ENGINES = {"KvdepotConnector", "KvdepotLinker", "KvdepotScheduler"}
+SETTINGS = [
+    ("SGLang", "kvdepot.connector.settings"),
+    ("vLLM", "kvdepot.connector.settings"),
+    ("vLLM", "kvdepot.vllm._settings"),
+]
 
 
 def facts(package):
     for file in package.rglob("*.py"):
         parts = file.relative_to(package.parent).with_suffix("").parts
         module = ".".join(parts).removesuffix(".__init__")
-        if "._" not in module:
+        if "._" not in module and not module.startswith(INTERNAL):
             for name in ast.literal_eval(find(package, module, "__all__").value):
                 yield from of_name(f"{module}.{name}", find(package, module, name))
-    for field in fields_of(find(package, "kvdepot.vllm._settings", "Settings")):
-        yield f"vLLM setting {field.target.id}: {ast.unparse(field.annotation)}"
-    for counter in ast.literal_eval(find(package, "kvdepot.vllm._stats", "_COUNTERS").value):
+    for engine, module in SETTINGS:
+        for field in fields_of(find(package, module, "Settings")):
+            yield f"{engine} setting {field.target.id}: {ast.unparse(field.annotation)}"
+    counters = find(package, "kvdepot.connector.statistics", "COUNTERS")
+    for counter in ast.literal_eval(counters.value):
         yield f"vLLM counter {counter}"
+
+
+def flags_of_helpers(package):
+    for store in "mooncake", "s3":
+        text = "".join(
+            (package / f"tier_helpers/{name}.py").read_text() for name in (store, "_command")
+        )
+        yield from (f"kvdepot-{store} {flag}" for flag in re.findall(r'"(--[a-z-]+)",', text))
 
 
 def find(package, module, name):
@@ -40,7 +57,7 @@ def of_name(name, node):
     match node:
         case ast.FunctionDef():
             yield from of_call(name, parameters_of(node))
-        case ast.ClassDef() if node.name not in FOR_VLLM:
+        case ast.ClassDef() if node.name not in FOR_ENGINES:
             yield f"{name} is a class"
             yield from of_class(name, node)
         case ast.Assign(value=ast.Subscript(value=ast.Name(id="Literal"), slice=choices)):
