@@ -23,7 +23,7 @@ check_dependencies() {
   may_include server/transfer "$kernels|server/(layout|memory)"
   may_include server/depot 'server/(cache|layout|memory|replay|tiers|transfer)'
   may_include server/config 'server/(depot/options|tiers)'
-  may_include server/doctor 'server/(config|tiers|transfer)'
+  may_include server/doctor 'server/(config|memory|tiers|transfer)'
   may_include server/service "$wire|server/(cache/sweep|config|depot|doctor)"
   may_include server/main.cc 'server/(config|service)'
   may_include client/cpp "$wire|$client"

@@ -8,6 +8,7 @@
 #include "common/files.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/memory/pool_folder.h"
 #include "server/tiers/tier.h"
 #include "server/transfer/device.h"
 
@@ -86,6 +87,13 @@ Finding CheckMemory(const config::Settings& settings) {
       fix};
 }
 
+Finding CheckPoolFolder(const std::string& path, uint64_t pool_bytes) {
+  const absl::Status status = memory::PoolFolder::Probe(path, pool_bytes);
+  if (!status.ok()) return {"pool folder", kFailed, MessageOf(status)};
+  return {"pool folder", kOk,
+          fmt::format("{} has room for a pool of {}", Quote(path), FormatBytes(pool_bytes))};
+}
+
 Finding CheckLockedMemory() {
   rlimit locked{};
   getrlimit(RLIMIT_MEMLOCK, &locked);
@@ -132,6 +140,9 @@ std::vector<Finding> Examine(const config::Settings& settings) {
   findings.insert(findings.end(),
                   {CheckSocketFolder(settings), CheckProcessHandles(), CheckMemory(settings),
                    CheckLockedMemory(), CheckOpenFiles(), CheckHugePages()});
+  if (const std::string& path = settings.depot.host_pool_path; !path.empty()) {
+    findings.push_back(CheckPoolFolder(path, settings.depot.host_pool_bytes));
+  }
   std::vector<tiers::Finding> disk;
   for (const tiers::DiskOptions& folder : settings.depot.disk_folders()) {
     std::ranges::copy_if(tiers::Probe(folder), std::back_inserter(disk), [&](const auto& found) {

@@ -37,8 +37,7 @@ HostPool::~HostPool() {
 
 absl::Status HostPool::OpenFolder() {
   KVD_ASSIGN_OR_RETURN(folder_, PoolFolder::Open(options_.path));
-  const uint64_t with_catalog = RoundUp(options_.bytes, kHugePageBytes) + kHugePageBytes;
-  KVD_RETURN_IF_ERROR(folder_->CheckRoom(with_catalog));
+  KVD_RETURN_IF_ERROR(folder_->CheckRoom(RoomFor(options_.bytes)));
   KVD_ASSIGN_OR_RETURN(Recovered recovered,
                        Recover(*folder_, options_.bytes, options_.segment_bytes));
   if (recovered.left_out > 0) {

@@ -62,6 +62,10 @@ absl::Status MapAt(const UniqueFd& file, Extent memory) {
 
 }  // namespace
 
+uint64_t RoomFor(uint64_t pool_bytes) {
+  return RoundUp(pool_bytes, kHugePageBytes) + kHugePageBytes;
+}
+
 absl::Status Reserve(const UniqueFd& file, uint64_t offset, uint64_t bytes) {
   while (fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) != 0) {
     if (errno != EINTR) return SystemError("cannot take memory in host_pool.path");
@@ -80,6 +84,18 @@ absl::StatusOr<std::unique_ptr<PoolFolder>> PoolFolder::Open(const std::string& 
         "another kvdepotd has its pool in {}; stop it, or choose another folder", Quote(path)));
   }
   return std::unique_ptr<PoolFolder>(new PoolFolder(path, std::move(descriptor)));
+}
+
+absl::Status PoolFolder::Probe(const std::string& path, uint64_t pool_bytes) {
+  const std::string folder = access(path.c_str(), F_OK) == 0
+                                 ? path
+                                 : std::filesystem::path(path + "/..").lexically_normal().string();
+  UniqueFd descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!descriptor.valid() || access(folder.c_str(), W_OK | X_OK) != 0) {
+    return SystemError(fmt::format("cannot write in {} (make it, and give it to the daemon's user)",
+                                   Quote(folder)));
+  }
+  return PoolFolder(folder, std::move(descriptor)).CheckRoom(RoomFor(pool_bytes));
 }
 
 absl::Status PoolFolder::CheckRoom(uint64_t bytes) const {

@@ -19,6 +19,8 @@ class PoolFolder {
  public:
   // Makes the folder if need be, and locks it until the process ends.
   static absl::StatusOr<std::unique_ptr<PoolFolder>> Open(const std::string& path);
+  // Whether a daemon could keep a pool of `pool_bytes` there. Makes and locks nothing.
+  static absl::Status Probe(const std::string& path, uint64_t pool_bytes);
   // Fails unless the file system is of a right kind and has room for `bytes`, counting our files.
   absl::Status CheckRoom(uint64_t bytes) const;
 
@@ -54,6 +56,9 @@ class PoolFolder {
   const std::string path_;
   const UniqueFd folder_;
 };
+
+// The room that a pool needs at its start, with its catalog.
+uint64_t RoomFor(uint64_t pool_bytes);
 
 // Gives a range of a file its memory, so that no later page fault can fail.
 absl::Status Reserve(const UniqueFd& file, uint64_t offset, uint64_t bytes);

@@ -387,6 +387,21 @@ TEST(CliWithoutADaemon, DoctorNamesEachFaultAndItsFix) {
   EXPECT_THAT(result.output, ContainsRegex("open files +warning +up to 1000"));
 }
 
+TEST(CliWithoutADaemon, DoctorChecksThePoolsFolderWithoutMakingIt) {
+  const auto doctor = [](const std::string& path, const char* size) {
+    return RunScript(R"(printf 'host_pool.path: %s\nhost_pool.size: %s' "$1" "$2" |
+                        kvdepot doctor --config /dev/stdin | grep 'pool folder')",
+                     {path, size})
+        .output;
+  };
+  const std::string path = "/dev/shm/kvdepot-doctor-" + std::to_string(getpid());
+  EXPECT_THAT(doctor(path + "/", "8MiB"), ContainsRegex("ok .* has room for a pool of 8 MiB"));
+  EXPECT_THAT(doctor(path, "900TiB"), ContainsRegex("failed .* the pool needs 900 TiB"));
+  EXPECT_THAT(doctor(path + "/below", "8MiB"), ContainsRegex("failed +cannot write in .*make it"));
+  EXPECT_THAT(doctor("/proc", "8MiB"), ContainsRegex("failed .*(neither on tmpfs|cannot write)"));
+  EXPECT_FALSE(std::filesystem::exists(path));
+}
+
 TEST(CliWithoutADaemon, ConfigCheckRefusesWhatTheDaemonWould) {
   const auto scratch = Must(harness::PrivateDaemon::Create("\nlease_tme: 5s"));
   const std::string file = scratch->folder() / "settings.yaml";
