@@ -32,22 +32,23 @@ make_wheel() {
     -C cmake.define.KVDEPOT_CUDA="${KVDEPOT_CUDA:-AUTO}" -C cmake.define.KVDEPOT_WERROR="${CI:-OFF}"
   PATH=$wheel_bin:$PATH auditwheel repair --wheel-dir build-wheel/dist build-wheel/plain/*.whl \
     2>build-wheel/auditwheel.log || { cat build-wheel/auditwheel.log >&2 && return 1; }
-  rename_symbols build-wheel/dist/*.whl build-wheel/plain
+  "$wheel_bin/wheel" unpack build-wheel/dist/*.whl --dest build-wheel/plain >/dev/null
+  rename_symbols build-wheel/plain/kvdepot-*/ build-wheel/plain/names
+  # auditwheel's own launchers do not find the programs after `pip install --user`.
+  tee build-wheel/plain/kvdepot-*/*.data/scripts/* <scripts/launcher.py >/dev/null
+  "$wheel_bin/wheel" pack build-wheel/plain/kvdepot-*/ --dest-dir build-wheel/dist >/dev/null
 }
 
 defined_symbols() { nm --dynamic --defined-only --without-symbol-versions --just-symbols "$@" | sort -u; }
 
-# rename_symbols WHEEL SCRATCH_FOLDER
+# rename_symbols UNPACKED_WHEEL SCRATCH_FILE
 # Another package may put its own gRPC among the process's global symbols, as NIXL does. Our calls
 # would then go there, and crash. So the symbols of our libraries get private names too.
 rename_symbols() {
-  local tree system=("$(c++ -print-file-name=libc.so.6)" "$(c++ -print-file-name=libstdc++.so.6)")
-  "$wheel_bin/wheel" unpack "$1" --dest "$2" >/dev/null
-  tree=$(echo "$2"/kvdepot-*/)
-  comm -23 <(defined_symbols "$tree"/kvdepot.libs/*) <(defined_symbols "${system[@]}") |
-    sed 's/.*/& &.kvdepot/' >"$2/names"
-  "$wheel_bin/patchelf" --rename-dynamic-symbols "$2/names" "$tree"/kvdepot{.libs/*,.scripts/*,/*.so}
-  "$wheel_bin/wheel" pack "$tree" --dest-dir "${1%/*}" >/dev/null
+  local system=("$(c++ -print-file-name=libc.so.6)" "$(c++ -print-file-name=libstdc++.so.6)")
+  comm -23 <(defined_symbols "$1"/kvdepot.libs/*) <(defined_symbols "${system[@]}") |
+    sed 's/.*/& &.kvdepot/' >"$2"
+  "$wheel_bin/patchelf" --rename-dynamic-symbols "$2" "$1"/kvdepot{.libs/*,.scripts/*,/*.so}
 }
 
 # vLLM and torch take 9 GB, so all checkouts share them. Each has its own environment for its wheel.

@@ -9,6 +9,18 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
+def test_the_programs_run_from_a_users_own_packages(tmp_path):
+    (wheel,) = ROOT.glob("build-wheel/dist/*.whl")
+    venv, user = tmp_path / "venv", tmp_path / "user"
+    subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", venv], check=True)
+    environment = os.environ | {"PYTHONUSERBASE": str(user)}
+    install = [venv / "bin/pip", "install", "--user", "--no-deps", "--ignore-installed", wheel]
+    subprocess.run(install, check=True, env=environment)
+    for program in "kvdepot", "kvdepotd":
+        text = subprocess.check_output([user / "bin" / program, "--help"], env=environment)
+        assert f"{program} [OPTIONS]".encode() in text
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_last_commit_installs_from_its_git_url(tmp_path):
