@@ -18,7 +18,7 @@ struct Tiling {
 };
 // A small copy lasts as long as its launch and one thread: few parameters, and one word each.
 using Quick = Tiling<128, 1, 2>;
-// A large one needs many loads in flight. 32 strips nearly fill the 4 KiB of parameters.
+// A large one needs many loads in flight. 32 strips take about 4 KiB of parameters.
 using Bulk = Tiling<128, 4, 32>;
 constexpr uint64_t kLargestQuickWords = 1 << 16;
 

@@ -1,5 +1,6 @@
-// The files of a disk tier. The input is a list of changes to a folder that holds some records.
-// Seals may be made right again afterwards, so that a wrong field gets past them.
+// The files of a disk tier. The input is a list of changes to a folder that holds some records,
+// or to one that a killed daemon had begun to shrink. Seals may be made right again afterwards, so
+// that a wrong field gets past them.
 
 #include <absl/time/clock.h>
 
@@ -9,14 +10,15 @@
 #include "bench/tiers/record_set.h"
 #include "bench/tiers/tools.h"
 #include "server/tiers/disk/format.h"
+#include "server/tiers/disk/resize.h"
 #include "tests/fuzz/target.h"
 
 namespace kvdepot::fuzz {
 namespace {
 
-constexpr std::array kFileEndings = {"manifest", "index",  "tokens", "data.0",
-                                     "data.1",   "data.2", "data.3"};
-enum TierFile : char { kManifestFile, kIndexFile, kTokensFile, kFirstDataFile };
+constexpr std::array kFileEndings = {"manifest", "index",  "tokens", "resize",
+                                     "data.0",   "data.1", "data.2", "data.3"};
+enum TierFile : char { kManifestFile, kIndexFile, kTokensFile, kJournalFile, kFirstDataFile };
 using TierFiles = std::array<std::optional<std::string>, kFileEndings.size()>;
 
 // A change is a file, its kind, an offset of two bytes, a length, and that many bytes.
@@ -28,9 +30,11 @@ constexpr tiers::Scope kPurged = {.tenant = {1}, .name_space = {2}};
 absl::Time InAWhile() { return absl::Now() + absl::Seconds(20); }
 
 // Plain and coded ones, of which the last crosses from one data file into the next.
+const std::vector<size_t> kRecordBytes = {1, 800, 4096, 9000};
+
 std::vector<tiers::Record> RecordsIn(tiers::Tier& tier, const tiers::Scope& scope, uint64_t first) {
   const tiers::Generation generation = Must(tier.GenerationsOf({&scope, 1}, InAWhile())).front();
-  auto records = bench::NumberedRecords(scope, generation, first, {1, 800, 4096, 9000});
+  auto records = bench::NumberedRecords(scope, generation, first, kRecordBytes);
   records[1].decoded_bytes = 1024;
   return records;
 }
@@ -51,12 +55,19 @@ size_t ReadAll(tiers::Tier& tier, const std::vector<tiers::Record>& records) {
 }
 
 struct TierFolder {
-  TierFolder() {
-    const auto tier = Must(tiers::OpenDisk(options));
+  explicit TierFolder(uint64_t new_bytes = 0) {
+    auto tier = Must(tiers::OpenDisk(options));
     WriteAll(*tier, RecordsIn(*tier, kPurged, 0));
     KVD_REQUIRE(tier->Purge(tiers::Breadth::kNamespace, kPurged, InAWhile()));
     WriteAll(*tier, RecordsIn(*tier, kKept, 0));
+    tier.reset();
+    if (new_bytes > 0) {
+      KVD_REQUIRE(tiers::disk::PlanResize(*Must(tiers::disk::Folder::Open(options)),
+                                          Must(tiers::disk::Manifest::For(new_bytes))));
+      options.bytes = new_bytes;
+    }
     for (size_t i = 0; i < files.size(); ++i) {
+      if (!std::filesystem::exists(PathOf(i))) continue;
       files[i] = (std::ostringstream() << std::ifstream(PathOf(i)).rdbuf()).str();
     }
   }
@@ -66,17 +77,26 @@ struct TierFolder {
   }
 
   const bench::ScratchFolder scratch{"/dev/shm"};  // Where a sync takes no time.
-  const tiers::DiskOptions options{.path = scratch.path(), .bytes = 160 * kKiB};
+  tiers::DiskOptions options{.path = scratch.path(), .bytes = 160 * kKiB};
   TierFiles files;
 };
 
+void SealRange(std::string& file, size_t at, size_t bytes) {
+  if (bytes < sizeof(uint64_t) || at + bytes > file.size()) return;
+  const auto sealed = std::as_bytes(std::span(file)).subspan(at, bytes - sizeof(uint64_t));
+  const uint64_t seal = tiers::ChecksumOf(sealed);
+  std::memcpy(&file[at + sealed.size()], &seal, sizeof seal);
+}
+
 void Seal(std::string& file, size_t which) {
-  const size_t unit = which == kIndexFile ? sizeof(tiers::disk::IndexEntry) : file.size();
-  for (size_t at = 0; unit >= sizeof(uint64_t) && at + unit <= file.size(); at += unit) {
-    const auto sealed = std::as_bytes(std::span(file)).subspan(at, unit - sizeof(uint64_t));
-    const uint64_t seal = tiers::ChecksumOf(sealed);
-    std::memcpy(&file[at + sealed.size()], &seal, sizeof seal);
+  using tiers::disk::IndexEntry, tiers::disk::ResizeEntry, tiers::disk::ResizeHeader;
+  for (size_t at = 0; which == kIndexFile && at < file.size(); at += sizeof(IndexEntry)) {
+    SealRange(file, at, sizeof(IndexEntry));
   }
+  for (size_t i = 0; which == kJournalFile && i < kRecordBytes.size(); ++i) {
+    SealRange(file, sizeof(ResizeHeader) + i * sizeof(ResizeEntry), sizeof(IndexEntry));
+  }
+  if (which != kIndexFile) SealRange(file, 0, file.size());
 }
 
 // Returns whether the tokens were forged, which can undo a purge.
@@ -101,29 +121,28 @@ bool ApplyChange(std::string_view& input, TierFiles& files) {
   return change == kWriteAndSeal && which == kTokensFile;
 }
 
-bool RunDisk(std::string_view input) {
-  static const TierFolder kFolder;
-  TierFiles files = kFolder.files;
+// Returns the number of hits.
+size_t ChangeAndOpen(const TierFolder& folder, std::string_view input) {
+  TierFiles files = folder.files;
   bool forged = false;
   for (int i = 0; i < 16 && !input.empty(); ++i) forged |= ApplyChange(input, files);
-  std::filesystem::remove_all(kFolder.scratch.path());
-  std::filesystem::create_directory(kFolder.scratch.path());
+  std::filesystem::remove_all(folder.scratch.path());
+  std::filesystem::create_directory(folder.scratch.path());
   for (size_t i = 0; i < files.size(); ++i) {
-    if (files[i]) std::ofstream(kFolder.PathOf(i)) << *files[i];
+    if (files[i]) std::ofstream(folder.PathOf(i)) << *files[i];
   }
 
-  const auto opened = tiers::OpenDisk(kFolder.options);
-  if (absl::IsFailedPrecondition(opened.status())) return false;  // Another's, or a later format.
+  const auto opened = tiers::OpenDisk(folder.options);
+  if (absl::IsFailedPrecondition(opened.status())) return 0;  // Another's, or a later format.
   KVD_REQUIRE(opened.status());
   tiers::Tier& tier = **opened;
   uint64_t taken = 0;
-  for (const auto& file : std::filesystem::directory_iterator(kFolder.scratch.path())) {
-    if (file.path() != kFolder.PathOf(kManifestFile) &&
-        file.path() != kFolder.PathOf(kTokensFile)) {
+  for (const auto& file : std::filesystem::directory_iterator(folder.scratch.path())) {
+    if (file.path() != folder.PathOf(kManifestFile) && file.path() != folder.PathOf(kTokensFile)) {
       taken += file.file_size();
     }
   }
-  KVD_REQUIRE(taken <= kFolder.options.bytes);
+  KVD_REQUIRE(taken <= folder.options.bytes);
   const size_t hits = ReadAll(tier, RecordsIn(tier, kKept, 0));
   KVD_REQUIRE(ReadAll(tier, RecordsIn(tier, kPurged, 0)) == 0 || forged);
 
@@ -131,8 +150,29 @@ bool RunDisk(std::string_view input) {
   const std::vector<tiers::Record> fresh = RecordsIn(tier, kKept, 100);
   WriteAll(tier, fresh);
   const size_t fresh_hits = ReadAll(tier, fresh);
-  KVD_REQUIRE(fresh_hits == fresh.size() || files[kManifestFile] != kFolder.files[kManifestFile]);
+  KVD_REQUIRE(fresh_hits == fresh.size() || files[kManifestFile] != folder.files[kManifestFile]);
+  return hits;
+}
+
+bool RunDisk(std::string_view input) {
+  static const TierFolder kFolder;
+  return ChangeAndOpen(kFolder, input) > 0;
+}
+
+bool RunResize(std::string_view input) {
+  static const TierFolder kFolder(128 * kKiB);
+  const size_t hits = ChangeAndOpen(kFolder, input);
+  KVD_REQUIRE(!input.empty() || hits == kRecordBytes.size());
   return hits > 0;
+}
+
+std::vector<std::string> ResizeSeeds() {
+  // The old size of a data file, the count of entries, and the first one's size, place and source.
+  std::vector<std::string> seeds = {"", {kJournalFile, kWrite, 0, 0, 1, 'x'}};
+  for (const char offset : {'\x41', '\x48', '\xA0', '\xB1', '\xD1'}) {
+    seeds.push_back({kJournalFile, kWriteAndSeal, offset, 0, 1, 3});
+  }
+  return seeds;
 }
 
 std::vector<std::string> DiskSeeds() {
@@ -147,5 +187,6 @@ std::vector<std::string> DiskSeeds() {
 }  // namespace
 
 Target DiskTarget() { return {"disk", RunDisk, DiskSeeds}; }
+Target ResizeTarget() { return {"resize", RunResize, ResizeSeeds}; }
 
 }  // namespace kvdepot::fuzz

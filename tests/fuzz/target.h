@@ -35,14 +35,16 @@ Target DescriptorsTarget();
 Target DiskTarget();
 Target NotesTarget();
 Target PoolTarget();
+Target ResizeTarget();
 Target SettingsTarget();
 Target TraceTarget();
 Target TransferTarget();
 Target ValueTarget();
 
-inline std::array<Target, 10> AllTargets() {
-  return {AttachTarget(), CodecTarget(),    DescriptorsTarget(), DiskTarget(),     NotesTarget(),
-          PoolTarget(),   SettingsTarget(), TraceTarget(),       TransferTarget(), ValueTarget()};
+inline std::array<Target, 11> AllTargets() {
+  return {AttachTarget(), CodecTarget(),    DescriptorsTarget(), DiskTarget(),
+          NotesTarget(),  PoolTarget(),     ResizeTarget(),      SettingsTarget(),
+          TraceTarget(),  TransferTarget(), ValueTarget()};
 }
 
 inline void Require(bool holds, std::string_view what, const char* file, int line) {
