@@ -50,7 +50,8 @@ add_library(kvdepot_warnings INTERFACE)
 target_compile_options(kvdepot_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>"
-  "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>"
+  # The stable_sort of libstdc++ 12 calls a function that it has deprecated, which Clang reports.
+  "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety;-Wno-deprecated-declarations>"
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   # The first has false alarms. Newer libraries deprecate calls for which Debian 12 has no successor.

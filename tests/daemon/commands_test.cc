@@ -396,7 +396,7 @@ TEST(CliWithoutADaemon, DoctorChecksThePoolsFolderWithoutMakingIt) {
   };
   const std::string path = "/dev/shm/kvdepot-doctor-" + std::to_string(getpid());
   EXPECT_THAT(doctor(path + "/", "8MiB"), ContainsRegex("ok .* has room for a pool of 8 MiB"));
-  EXPECT_THAT(doctor(path, "900TiB"), ContainsRegex("failed .* the pool needs 900 TiB"));
+  EXPECT_THAT(doctor(path, "900TiB"), ContainsRegex("failed .* the pool needs 900.0 TiB"));
   EXPECT_THAT(doctor(path + "/below", "8MiB"), ContainsRegex("failed +cannot write in .*make it"));
   EXPECT_THAT(doctor("/proc", "8MiB"), ContainsRegex("failed .*(neither on tmpfs|cannot write)"));
   EXPECT_FALSE(std::filesystem::exists(path));
