@@ -41,7 +41,7 @@ void LowerTier::WriteBehind() {
     TakeOffers(writer_.idle() ? kLongestWait : absl::ZeroDuration());
     if (writer_.idle()) continue;
     writer_.WriteBatch(absl::Now() + kLongestWrite);
-    PublishCounts();
+    TakeOffers(absl::ZeroDuration());  // What came during the write must count as queued.
   }
 }
 

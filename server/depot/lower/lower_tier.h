@@ -44,7 +44,7 @@ class LowerTier {
 
  private:
   void WriteBehind();
-  // Takes all that the feed has, having waited so long for the first.
+  // Takes all that the feed has, having waited so long for the first, and publishes the counts.
   void TakeOffers(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(writer_mutex_);
   void PublishCounts() ABSL_EXCLUSIVE_LOCKS_REQUIRED(writer_mutex_);
 
