@@ -369,12 +369,12 @@ TEST(TiersServers, TheDocumentedSettingsLetOnlyTheDaemonInFromAnotherHost) {
   SKIP_UNLESS_ROOT();
   // In a network of its own, an address beyond loopback stands for the other host.
   const std::string script = R"sh(
-    unshare -n true || exit 77
+    unshare -npf --mount-proc true || exit 77
     cd "$(mktemp -d)" && trap 'rm -r "$PWD"' EXIT
     ln -s "$(command -v valkey-server || command -v redis-server || command -v redis-check-rdb)" redis-server
     sed -n '/^```conf$/,/^```$/p' "$1" | grep -v '^```' | sed "$2" > server.conf
     echo 'cluster: {addresses: 192.0.2.1:6379, user: depot, password: PASSWORD}' > settings.yaml
-    unshare -npf --kill-child sh -c '
+    unshare -npf --mount-proc --kill-child sh -c '
       ip link set lo up && ip address add 192.0.2.1/32 dev lo
       ./redis-server server.conf > log &
       until grep -q "Ready to accept" log; do kill -0 $! || exit; sleep 0.01; done
