@@ -19,6 +19,8 @@ extern "C" const char* __tsan_default_suppressions() {
       "race:libabsl_status.so\n"
       // The count of a channel's owners, some of which are inside gRPC.
       "race:std::shared_ptr<grpc::ChannelInterface>::~shared_ptr\n"
+      // A call's metadata, which gRPC frees once its own count of the call's owners is zero.
+      "race:grpc_core::MetadataMap\n"
       // gRPC shuts down in the background, and a short program ends before it has joined them all.
       "thread:grpc_core::Thread::Thread\n";
 }
