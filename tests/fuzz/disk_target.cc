@@ -27,6 +27,8 @@ enum Change : char { kWriteAndSeal, kWrite, kCopyWithin, kResize, kDelete, kChan
 constexpr tiers::Scope kKept = {.tenant = {1}, .name_space = {1}};
 constexpr tiers::Scope kPurged = {.tenant = {1}, .name_space = {2}};
 
+constexpr uint64_t kFolderBytes = 160 * kKiB;
+
 absl::Time InAWhile() { return absl::Now() + absl::Seconds(20); }
 
 // Plain and coded ones, of which the last crosses from one data file into the next.
@@ -77,7 +79,7 @@ struct TierFolder {
   }
 
   const bench::ScratchFolder scratch{"/dev/shm"};  // Where a sync takes no time.
-  tiers::DiskOptions options{.path = scratch.path(), .bytes = 160 * kKiB};
+  tiers::DiskOptions options{.path = scratch.path(), .bytes = kFolderBytes};
   TierFiles files;
 };
 
@@ -172,16 +174,28 @@ std::vector<std::string> ResizeSeeds() {
   for (const char offset : {'\x41', '\x48', '\xA0', '\xB1', '\xD1'}) {
     seeds.push_back({kJournalFile, kWriteAndSeal, offset, 0, 1, 3});
   }
+  // Each entry in turn has a source that begins at the last byte of an old data file.
+  for (size_t i = 0; i < kRecordBytes.size(); ++i) {
+    using tiers::disk::ResizeEntry, tiers::disk::ResizeHeader;
+    const size_t at = sizeof(ResizeHeader) + (i + 1) * sizeof(ResizeEntry) - sizeof(uint64_t);
+    const uint64_t source = Must(tiers::disk::Manifest::For(kFolderBytes)).data_file_bytes - 1;
+    seeds.push_back({kJournalFile, kWriteAndSeal, static_cast<char>(at % 256),
+                     static_cast<char>(at / 256), sizeof source});
+    seeds.back().append(reinterpret_cast<const char*>(&source), sizeof source);
+  }
   return seeds;
 }
 
 std::vector<std::string> DiskSeeds() {
   // The kept records have the index entries 4 to 7, from byte 512 on.
-  return {
-      {kFirstDataFile + 1, kWrite, 0, 0, 1, 'x'},      {kManifestFile, kWriteAndSeal, 40, 0, 1, 1},
-      {kTokensFile, kWriteAndSeal, 64, 0, 1, 'x'},     {kIndexFile, kWriteAndSeal, 96, 2, 2, 0, 16},
-      {kIndexFile, kWriteAndSeal, '\xD8', 2, 1, 1},    {kIndexFile, kCopyWithin, 0, 4, 5},
-      {kIndexFile, kWriteAndSeal, '\xD8', 2, 2, 0, 16}};
+  return {{kFirstDataFile + 1, kWrite, 0, 0, 1, 'x'},
+          {kManifestFile, kWriteAndSeal, 40, 0, 1, 1},
+          {kTokensFile, kWriteAndSeal, 64, 0, 1, 'x'},
+          {kIndexFile, kWriteAndSeal, 96, 2, 2, 0, 16},
+          {kIndexFile, kWriteAndSeal, '\xD8', 2, 1, 1},
+          {kIndexFile, kCopyWithin, 0, 4, 5},
+          {kIndexFile, kWriteAndSeal, '\xD8', 2, 2, 0, 16},
+          {kIndexFile, kWriteAndSeal, '\xD0', 3, 10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}};
 }
 
 }  // namespace

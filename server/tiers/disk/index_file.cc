@@ -8,8 +8,9 @@ namespace {
 
 // New records follow the last one, so an impossible entry would make every later write fail.
 bool LiesInRing(const IndexEntry& entry, const Manifest& manifest) {
-  return entry.position % kBlockBytes == 0 && entry.position <= INT64_MAX &&
-         BytesOnDisk(entry.header()) <= manifest.ring_bytes();
+  const uint64_t bytes = BytesOnDisk(entry.header());
+  return entry.position % kBlockBytes == 0 && entry.position <= INT64_MAX && bytes > 0 &&
+         bytes <= manifest.ring_bytes();
 }
 
 IndexChange Sealed(IndexEntry entry, uint32_t slot) {

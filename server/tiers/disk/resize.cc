@@ -142,6 +142,11 @@ struct Journal {
     journal.entries.resize(header.entries);
     const std::span entries = std::as_writable_bytes(std::span(journal.entries));
     std::ranges::copy(bytes.subspan(sizeof header, entries.size()), entries.begin());
+    for (const auto& [entry, source] : journal.entries) {
+      if (source == ResizeEntry::kInPlace || source == ResizeEntry::kCarried) continue;
+      const uint64_t left = header.old_data_file_bytes - source % header.old_data_file_bytes;
+      if (LengthOf(entry) > left) return std::nullopt;
+    }
     journal.carried = bytes.subspan(sizeof header + entries.size());
     return journal;
   }
@@ -166,7 +171,7 @@ absl::Status MoveRecords(const Journal& journal, std::span<const UniqueFd> data)
     } else if (const uint64_t file = source / old_file_bytes;
                file < data.size() && IsIntact(data[file], old_file_bytes)) {
       // Otherwise it stays in place, or an earlier try has moved it and then cut the file.
-      buffer.resize(std::min(LengthOf(entry), old_file_bytes));
+      buffer.resize(LengthOf(entry));
       KVD_RETURN_IF_ERROR(ReadAt(data[file], source % old_file_bytes, buffer));
       bytes = buffer;
     }
