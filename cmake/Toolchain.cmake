@@ -18,6 +18,10 @@ endif()
 set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 add_link_options(LINKER:--disable-new-dtags LINKER:--as-needed)
 
+# If a project asks for CMake 3.25, Debian 12's 3.25.1 fails on a toolkit without nvToolsExt, which
+# CUDA 12.9 removed.
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
+
 set(KVDEPOT_HAS_CUDA ${KVDEPOT_CUDA})
 if(KVDEPOT_CUDA STREQUAL "AUTO")
   find_package(CUDAToolkit QUIET)

@@ -27,9 +27,10 @@ make_wheel() {
   rm -rf build-wheel/plain build-wheel/dist
   CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache \
     "$wheel_bin/pip" wheel . --quiet --disable-pip-version-check --no-build-isolation --no-deps \
-    --wheel-dir build-wheel/plain -C build-dir=build-wheel \
-    -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-    -C cmake.define.KVDEPOT_CUDA="${KVDEPOT_CUDA:-AUTO}" -C cmake.define.KVDEPOT_WERROR="${CI:-OFF}"
+    --wheel-dir build-wheel/plain --config-settings build-dir=build-wheel \
+    --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+    --config-settings cmake.define.KVDEPOT_CUDA="${KVDEPOT_CUDA:-AUTO}" \
+    --config-settings cmake.define.KVDEPOT_WERROR="${CI:-OFF}"
   PATH=$wheel_bin:$PATH auditwheel repair --wheel-dir build-wheel/dist build-wheel/plain/*.whl \
     2>build-wheel/auditwheel.log || { cat build-wheel/auditwheel.log >&2 && return 1; }
   "$wheel_bin/wheel" unpack build-wheel/dist/*.whl --dest build-wheel/plain >/dev/null

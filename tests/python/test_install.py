@@ -31,7 +31,8 @@ def test_the_last_commit_installs_from_its_git_url(tmp_path):
     cached = {"CCACHE_BASEDIR": str(tmp_path), "TMPDIR": str(tmp_path), "CXX": "c++"}
     cached |= {f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in ("CXX", "CUDA")}
     python = tmp_path / "bin/python"
-    install = [python, "-m", "pip", "install", f"git+{ROOT.as_uri()}", "-Cbuild-dir=build"]
+    url = f"git+{ROOT.as_uri()}"
+    install = [python, "-m", "pip", "install", url, "--config-settings=build-dir=build"]
     subprocess.run(install, check=True, cwd=tmp_path, env=os.environ | cached)
     subprocess.run(
         [python, "-m", "pytest", "test_package.py"], check=True, cwd=Path(__file__).parent
