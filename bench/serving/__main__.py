@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add("--eviction-rounds", type=int, default=3, help="rounds of full-pool and agents")
     add("--agents-trace", type=Path, help="in the format of `kvdepot replay`, or its .xz")
-    add("--agents-requests", type=int, default=150, help="in each round")
+    add("--agents-requests", type=int, default=300, help="in each round")
     add("--engine-flags", type=shlex.split, default=[], help="more flags for every `vllm serve`")
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.eviction_rounds, arguments.agents_requests) < 1:
@@ -80,11 +80,11 @@ def run_shape(runner: Runner, arguments: argparse.Namespace) -> None:
     rows = [(each, arguments.rounds) for each in workloads.ONE_ENGINE]
     rows.append((workloads.DAEMON_RESTART, arguments.rounds))
     rows.append((workloads.FULL_POOL, arguments.eviction_rounds))
-    if arguments.agents_trace:
-        agents = workloads.agents(arguments.agents_trace, arguments.agents_requests)
-        rows.append((agents, arguments.eviction_rounds))
     if rows := [row for row in rows if row[0].name in arguments.workloads]:
         runner.one_engine(systems, rows)
+    if "agents" in arguments.workloads and arguments.agents_trace:
+        agents = workloads.agents(arguments.agents_trace, arguments.agents_requests)
+        runner.agents([s for s in systems if not s.is_variant], agents, arguments.eviction_rounds)
     if "replicas" in arguments.workloads:
         offloaders = [each for each in systems if each.offloads and not each.is_variant]
         runner.replicas_and_restart(offloaders, arguments.rounds)

@@ -26,6 +26,9 @@ from .workloads import Workload
 _ENGINE_GPU_BYTES = 4 << 30
 _ENGINE_HOST_BYTES = 5 << 30
 _CHECKED_DOCUMENTS = (0, 7, 15)
+# In blocks of the agents' trace. With this pool, LRU hits about 30% of the part that is replayed.
+_AGENTS_HOST_BLOCKS = 5000
+_AGENTS_GPU_BLOCKS = 1600
 
 
 @dataclass
@@ -50,6 +53,14 @@ class Runner:
             for workload, rounds in rows:
                 if not workload.loads_documents:
                     self._measure([d for d in wave if not d.system.is_variant], workload, rounds)
+
+    def agents(self, systems: Sequence[System], workload: Workload, rounds: int) -> None:
+        """The engines are new, and their memory is scaled down as the trace is."""
+        block_bytes = workloads.trace_block_tokens(self.plan.shape) * self.plan.shape.token_bytes
+        host_bytes, gpu_bytes = _AGENTS_HOST_BLOCKS * block_bytes, _AGENTS_GPU_BLOCKS * block_bytes
+        plan = replace(self.plan, host_bytes=host_bytes, gpu_kv_bytes=gpu_bytes)
+        for wave in self._waves(systems, plan):
+            self._measure(wave, workload, rounds)
 
     def replicas_and_restart(self, systems: Sequence[System], rounds: int) -> None:
         """The documents fill 0.8 of the host memory, which two engines share."""

@@ -123,6 +123,11 @@ def _full_pool(deployment: Deployment, number: int) -> Figures:
     return measure(deployment, [_ask(deployment.shape, new, 1, "ask")], _AT_A_TIME, forget=True)
 
 
+def trace_block_tokens(shape: Shape) -> int:
+    """What each block of 512 tokens in the agents' trace is scaled down to."""
+    return shape.document_tokens // 512
+
+
 def agents(trace: Path, requests_per_round: int) -> Workload:
     """Replays the trace from its middle, in order, with all lengths scaled down."""
     opener = lzma.open if trace.suffix == ".xz" else open
@@ -131,7 +136,7 @@ def agents(trace: Path, requests_per_round: int) -> Workload:
 
     def run_round(deployment: Deployment, number: int) -> Figures:
         shape, first = deployment.shape, len(lines) // 2 + number * requests_per_round
-        block_tokens = shape.document_tokens // 256  # For each 512 of the trace.
+        block_tokens = trace_block_tokens(shape)
         block = cache(lambda block_id: _tokens(shape, block_tokens, "agents", block_id))
         requests = []
         for entry in map(json.loads, lines[first : first + requests_per_round]):

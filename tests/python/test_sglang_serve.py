@@ -89,7 +89,7 @@ class Server:
         return self.generate(prompt, **fields)[0]
 
 
-def start_node(daemon, folder, port, *flags, kind="full", **settings):
+def start_node(daemon, folder, port, *flags, kind="full", device="cpu", **settings):
     linker = {
         "linker_module_path": "support.sglang_faults",
         "linker": "Linker",
@@ -98,7 +98,7 @@ def start_node(daemon, folder, port, *flags, kind="full", **settings):
     command = [
         *(sys.executable, "-m", "support.sglang_server", "--model-path", folder),
         *("--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"),
-        *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
+        *("--device", device, "--attention-backend", "torch_native", "--dtype", "float32"),
         *("--sampling-backend", "pytorch", "--grammar-backend", "none", "--skip-tokenizer-init"),
         *("--skip-server-warmup", "--max-total-tokens", "4096"),
         *("--page-size", "1" if kind == "recurrent" else str(PAGE), "--max-running-requests", "8"),
@@ -121,15 +121,16 @@ def serve(daemon, folder, *flags, **options):
 @pytest.mark.parametrize(
     ("kind", "ranks"), [("full", 1), ("windowed", 2), ("latent", 2), ("recurrent", 1)]
 )
-def test_a_prompt_hits_after_a_restart(daemon, tmp_path, kind, ranks):
+def test_a_prompt_hits_after_a_restart(daemon, tmp_path, device, kind, ranks):
     make_model(kind, tmp_path / "model")
     make_model(kind, tmp_path / "changed", changed=True)
     first_turn, control = random_prompt(70), random_prompt(70)
     hit = 81 if kind == "recurrent" else 80
 
     def start(folder):
-        flags = "--tp-size", str(ranks)
-        return serve(daemon, tmp_path / folder, *flags, kind=kind, model_name="m", revision="1")
+        flags = "--tp-size", str(ranks if device.type == "cpu" else 1)
+        options = {"kind": kind, "device": device.type, "model_name": "m", "revision": "1"}
+        return serve(daemon, tmp_path / folder, *flags, **options)
 
     with start("model") as server:
         missed, answer, _ = server.generate(first_turn)
