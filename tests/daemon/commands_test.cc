@@ -437,8 +437,11 @@ TEST(CliWithoutADaemon, EachCommandHasExamplesAndSaysWhereItLooked) {
     const std::string script = "kvdepot " + command + " \"$@\"";
     EXPECT_THAT(RunScript(script, {"--socket", scratch->socket()}),
                 Exits(3, "no daemon at \"" + scratch->socket() + "\"; start one with `kvdepotd`"));
-    EXPECT_THAT(RunScript(script, {"--help"}),
-                Exits(0, "Examples:\n  kvdepot " + command.substr(0, 3)));
+    const Result help = RunScript(script, {"--help"});
+    EXPECT_EQ(help.code, 0);
+    // Newer releases of CLI11 drop the indentation.
+    EXPECT_THAT(help.output,
+                testing::ContainsRegex("Examples:\n *kvdepot " + command.substr(0, 3)));
   }
 }
 

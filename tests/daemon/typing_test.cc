@@ -49,8 +49,8 @@ TEST(CliHelp, AMistypedCommandOrOptionGetsTheNearestRealOne) {
     EXPECT_THAT(RunScript("kvdepot " + typed), Exits(2, "did you mean " + meant + "?"));
   }
   EXPECT_EQ(RunScript("kvdepot help").output, RunScript("kvdepot --help").output);
-  EXPECT_THAT(RunScript("kvdepot help config check"), Exits(0, "Usage: kvdepot config check"));
-  EXPECT_THAT(RunScript("kvdepot"), Exits(2, "Subcommands:"));
+  EXPECT_THAT(RunScript("kvdepot help config check"), Exits(0, "kvdepot config check [OPTIONS]"));
+  EXPECT_THAT(RunScript("kvdepot"), Exits(2, "Show what the daemon holds"));
 }
 
 TEST(CliHelp, BashCompletesCommandsAndTheirOptions) {
