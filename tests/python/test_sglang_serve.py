@@ -126,9 +126,10 @@ def test_a_prompt_hits_after_a_restart(daemon, tmp_path, device, kind, ranks):
     make_model(kind, tmp_path / "changed", changed=True)
     first_turn, control = random_prompt(70), random_prompt(70)
     hit = 81 if kind == "recurrent" else 80
+    ranks = ranks if device.type == "cpu" else 1
 
     def start(folder):
-        flags = "--tp-size", str(ranks if device.type == "cpu" else 1)
+        flags = "--tp-size", str(ranks)
         options = {"kind": kind, "device": device.type, "model_name": "m", "revision": "1"}
         return serve(daemon, tmp_path / folder, *flags, **options)
 
@@ -167,7 +168,8 @@ def test_a_prompt_hits_after_a_restart(daemon, tmp_path, device, kind, ranks):
         assert not Path(f"{daemon.socket}.kill").exists()
         daemon.kill()
         daemon.start()
-        eventually(lambda: server.hit(first_turn) == 0 and server.hit(prompt) >= hit)
+        daemon.holds(workers=ranks)
+        assert (server.hit(first_turn), server.hit(prompt)) == (0, hit)
 
 
 @pytest.fixture(scope="module")

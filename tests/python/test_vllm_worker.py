@@ -48,6 +48,7 @@ def start_worker(daemon, buffer):
         lambda: kvdepot.Client(namespace, groups, socket=daemon.socket, chunk_tokens=32), timeout=30
     )
     worker.attach()
+    daemon.holds(workers=1)  # Opening a busy GPU may take longer than `attach` waits.
     return worker
 
 
