@@ -55,12 +55,15 @@ class Runner:
                     self._measure([d for d in wave if not d.system.is_variant], workload, rounds)
 
     def agents(self, systems: Sequence[System], workload: Workload, rounds: int) -> None:
-        """The engines are new, and their memory is scaled down as the trace is."""
+        """The engines are new, and their memory is scaled down as the trace is. The systems do not
+        take turns, since a pause would add to the gaps in every conversation.
+        """
         block_bytes = workloads.trace_block_tokens(self.plan.shape) * self.plan.shape.token_bytes
         host_bytes, gpu_bytes = _AGENTS_HOST_BLOCKS * block_bytes, _AGENTS_GPU_BLOCKS * block_bytes
         plan = replace(self.plan, host_bytes=host_bytes, gpu_kv_bytes=gpu_bytes)
         for wave in self._waves(systems, plan):
-            self._measure(wave, workload, rounds)
+            for deployment in wave:
+                self._measure([deployment], workload, rounds)
 
     def replicas_and_restart(self, systems: Sequence[System], rounds: int) -> None:
         """The documents fill 0.8 of the host memory, which two engines share."""
