@@ -36,7 +36,7 @@ install_build_tools() { install_packages "${build_packages[@]}"; }
 install_sanitizer_tools() { install_packages "${build_packages[@]}" "${sanitizer_packages[@]}"; }
 
 # redis-tools has the server too, and unlike redis-server starts no service.
-install_tier_tools() { install_packages fio redis-tools; }
+install_tier_tools() { install_packages fio redis-tools xz-utils; }
 
 install_lint_tools() {
   install_packages "${lint_packages[@]}"
@@ -50,9 +50,11 @@ install_deploy_tools() {
   install_packages iproute2 systemd
   install_python_tools deploy kubernetes-validate==1.37.0 pytest==9.2.0
   if [[ ! -x $cache_dir/prometheus/usr/bin/promtool ]] && command -v apt-get >/dev/null; then
-    # Only unpacked: to install it would start a service.
+    # Only unpacked: to install it would start a service. Debian 13 has promtool in a package of its own.
     mkdir -p "$cache_dir/prometheus"
-    (cd "$cache_dir/prometheus" && apt-get download -qq -o APT::Sandbox::User=root prometheus && dpkg -x ./*.deb . && rm ./*.deb)
+    (cd "$cache_dir/prometheus" &&
+      apt-get download -qq -o APT::Sandbox::User=root '?exact-name(prometheus)|?exact-name(promtool)' &&
+      find . -maxdepth 1 -name '*.deb' -exec dpkg -x {} . \; -delete)
   fi
   install_from_conda helm kubernetes-helm
   PATH=$cache_dir/deploy/bin:$cache_dir/prometheus/usr/bin:$cache_dir/helm/bin:$PATH
