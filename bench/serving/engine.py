@@ -21,6 +21,8 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": HOST,
+    # Otherwise vLLM may close an idle connection just as a client uses it again.
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache, /sleep and /collective_rpc.
 }
@@ -60,12 +62,7 @@ class Engine:
         self.process.kill()
 
     def post(self, path: str, body: object = None) -> Any:
-        try:
-            response = self._http.post(path, json=body)
-        except httpx.TransportError as error:
-            raise self.process.error(f"did not answer {path} ({error})") from error
-        if not response.is_success:
-            raise self.process.error(f"refused {path} ({response.text})")
+        response = self._request("POST", path, body)
         return response.json() if response.content else None
 
     def complete(self, prompt: Sequence[int], tokens: int = 1, **more: object) -> Answer:
@@ -111,8 +108,17 @@ class Engine:
         (cache,) = (s.labels for s in self._samples() if s.name == "vllm:cache_config_info")
         return int(cache["num_gpu_blocks"]) * int(cache["block_size"])
 
+    def _request(self, method: str, path: str, body: object = None) -> httpx.Response:
+        try:
+            response = self._http.request(method, path, json=body)
+        except httpx.TransportError as error:
+            raise self.process.error(f"did not answer {path} ({error})") from error
+        if not response.is_success:
+            raise self.process.error(f"refused {path} ({response.text})")
+        return response
+
     def _samples(self) -> list[Any]:
-        lines = self._http.get("/metrics").text.splitlines()
+        lines = self._request("GET", "/metrics").text.splitlines()
         # Parsing the histograms would take longer than some workloads do.
         wanted = (line for line in lines if line.startswith("vllm:") and "_bucket{" not in line)
         families = text_string_to_metric_families("\n".join(wanted))
