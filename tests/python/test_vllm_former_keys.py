@@ -1,6 +1,6 @@
 """A disk tier that was filled under version 1 of the connector's keys."""
 
-import tarfile
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,8 +15,7 @@ pytestmark = pytest.mark.skipif(releases.RELEASE != (0, 35), reason="those keys 
 def start(start_engine, daemon, tmp_path, monkeypatch):
     """Starts one of the engines that filled the disk, and returns it with its request's options."""
     monkeypatch.chdir(tmp_path)
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(filter="data")
+    subprocess.run(["tar", "-xf", ARCHIVE], check=True)
     daemon.kill()
     daemon.start(disk_settings(tmp_path / "disk"))
 
