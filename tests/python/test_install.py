@@ -34,6 +34,6 @@ def test_the_last_commit_installs_from_its_git_url(tmp_path):
     url = f"git+{ROOT.as_uri()}"
     install = [python, "-m", "pip", "install", url, "--config-settings=build-dir=build"]
     subprocess.run(install, check=True, cwd=tmp_path, env=os.environ | cached)
-    subprocess.run(
-        [python, "-m", "pytest", "test_package.py"], check=True, cwd=Path(__file__).parent
-    )
+    # Only `./run wheel` gives the libraries private names.
+    tests = ["test_package.py", "-k", "not another_packages_libraries"]
+    subprocess.run([python, "-m", "pytest", *tests], check=True, cwd=Path(__file__).parent)
