@@ -5,10 +5,10 @@ wheel_tools=(
 )
 test_requirements=(
   grpcio==1.86.1 matplotlib==3.11.2 nanobind-backend==1.0.0 protobuf==7.37.1 pytest==9.2.0 pytest-timeout==2.4.0
-  transformers==5.25.1 types-psutil==7.2.2.20261217 vllm==0.35.0
+  transformers==5.25.1 types-psutil==7.2.2.20261217 vllm==0.36.0
 )
 releases=(a9b5812)
-older_vllm_releases=(0.33.0 0.34.0)
+older_vllm_releases=(0.33.0 0.34.0 0.35.0)
 helper_requirements=(
   boto3==1.45.9 grpcio==1.86.1 mooncake-transfer-engine-non-cuda==0.3.13.post1 protobuf==7.37.1
 )

@@ -63,9 +63,9 @@ class Loop:
         )
         layers = [{"layer": FullAttentionManager.layer_config(spec)}]
         groups = planning.get_global_kv_cache_groups(config, layers)
-        (cache,) = planning.get_kv_cache_configs(config, layers, [1 << 40], groups)
+        cache, (rank_cache,) = planning.plan_kv_cache(config, layers, [1 << 40], groups)
 
-        self.rank = KvdepotConnector(copy.copy(config), KVConnectorRole.WORKER, cache)
+        self.rank = KvdepotConnector(copy.copy(config), KVConnectorRole.WORKER, rank_cache)
         self.rank.register_kv_caches({"layer": torch.zeros(blocks, 1, _BLOCK_TOKENS, 2).half()})
         self.rank.on_kv_cache_ready()
         structured = StructuredOutputManager(config)

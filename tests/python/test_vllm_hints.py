@@ -4,6 +4,7 @@ import random
 import time
 
 import pytest
+from support import releases
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from kvdepot import Client, Lookup
@@ -88,7 +89,8 @@ def test_a_release_cancels_the_retains_of_running_requests_but_not_its_own(start
 def test_hints_mean_what_they_mean_to_the_offloader_of_vllm(start_engine, monkeypatch):
     reference = pytest.importorskip("vllm.v1.kv_offload.cpu.hints")
     engine, chance = start_engine(), random.Random(1)
-    retains, releases = spy_on(monkeypatch, "retain"), spy_on(monkeypatch, "release_retained")
+    retains, ends = spy_on(monkeypatch, "retain"), spy_on(monkeypatch, "release_retained")
+    names = ["x", "y", "\U0001f600" * 256, "z" * 257, "", 1, None]
     for _ in range(200):
         actions = [
             KvHintAction(
@@ -96,27 +98,33 @@ def test_hints_mean_what_they_mean_to_the_offloader_of_vllm(start_engine, monkey
                 chance.choice(["cpu.retain"] * 4 + ["cpu.release", "cpu.other", "disk.retain"]),
                 chance.choice(["1", "1.2", "1.0", "2.0"]),
                 {
-                    "lease_id": chance.choice(["x", "y", "\U0001f600" * 256, "z" * 257, "", 1]),
+                    "lease_id": chance.choice(names),
                     "ttl_s": chance.choice([None, 1, 2.5, 10**400, 1e9, 0, -1, True, "5"]),
                 },
             )
             for _ in range(6)
         ]
         envelope = KvHintsEnvelope(chance.choice(["0.1"] * 9 + ["0.2"]), "1", actions)
-        retains.clear(), releases.clear()
-        engine.hit([1, 2], kv_hints=envelope)
-        sent = [it["name"] for (it,) in releases], {it["name"]: it["seconds"] for (it,) in retains}
-        assert sent == reference.parse_cpu_actions(envelope)
+        if releases.RELEASE >= (0, 36):
+            session = chance.choice([None, "x", "agent 7"])
+            parsed = reference.parse_cpu_actions(envelope, session)
+            expected = parsed.releases, parsed.retains
+        else:
+            session, expected = None, reference.parse_cpu_actions(envelope)
+        retains.clear(), ends.clear()
+        engine.hit([1, 2], kv_hints=envelope, session_id=session)
+        sent = [it["name"] for (it,) in ends], {it["name"]: it["seconds"] for (it,) in retains}
+        assert sent == expected
 
 
 def test_a_hint_that_is_malformed_or_fails_is_counted_and_logged(start_engine, daemon, caplog):
     engine = start_engine()
-    engine.hit(PROMPT, **hints(retain(ttl_s="long"), ("other.hint", {})))
-    assert engine.stats["failed_hints"] == 1
-    assert "give a ttl_s above 0" in caplog.text
+    engine.hit(PROMPT, **hints(retain(ttl_s="long"), ("other.hint", {}), ("cpu.invalidate", {})))
+    assert engine.stats["failed_hints"] == 2
+    assert "give a ttl_s above 0" in caplog.text and "cpu.invalidate" in caplog.text
     daemon.kill()
     engine.hit(PROMPT, new_tokens=5, **hints(release()))
-    assert engine.stats["failed_hints"] == 2
+    assert engine.stats["failed_hints"] == 3
     assert "hints are failing" in caplog.text
 
 

@@ -45,6 +45,13 @@ def test_unidentified_weights_share_only_within_a_run(start_engine):
     assert start_engine(load_format="dummy").hit(PROMPT) == 0
 
 
+@pytest.mark.skipif(releases.RELEASE < (0, 36), reason="this release cannot copy a peer's weights")
+def test_weights_copied_from_another_engine_are_not_taken_for_the_files(start_engine):
+    start_engine().hit(PROMPT)
+    assert start_engine(model_share_config={"export": True}).hit(PROMPT) == 64
+    assert start_engine(model_share_config={"peers": ["127.0.0.1:29700"]}).hit(PROMPT) == 0
+
+
 def test_an_explicit_revision_identifies_them(start_engine):
     def hit(revision):
         return start_engine(load_format="dummy", settings={"revision": revision}).hit(PROMPT)

@@ -97,7 +97,7 @@ def test_what_leaves_the_kv_as_it_is_hits(start_engine, monkeypatch):
         assert start_engine(**{"layout": "LBNHC"} | options).hit(PROMPT) == 64, options
 
 
-@pytest.mark.parametrize("release", ["0.32.1", "0.36.0.dev7+gabc", "1.0.0"])
+@pytest.mark.parametrize("release", ["0.32.1", "0.37.0.dev7+gabc", "1.0.0"])
 def test_another_release_is_refused_by_name(tmp_path, release):
     (tmp_path / "vllm-1.dist-info").mkdir()
     (tmp_path / "vllm-1.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {release}\n")
@@ -105,7 +105,7 @@ def test_another_release_is_refused_by_name(tmp_path, release):
     command = [sys.executable, "-c", "import kvdepot.vllm.connector"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     last_line = result.stderr.splitlines()[-1]
-    assert f"supports vLLM 0.33 to 0.35, but {release} is installed" in last_line
+    assert f"supports vLLM 0.33 to 0.36, but {release} is installed" in last_line
 
 
 def test_one_line_says_what_was_chosen(start_engine, tmp_path, caplog, monkeypatch):

@@ -69,6 +69,20 @@ def test_a_prompt_that_ends_a_chunk_resumes_from_a_full_pool(start_engine, daemo
     assert [engine.hit(prompt_of(number, 192)) for number in (22, 23)] == [160, 160]
 
 
+@pytest.mark.skipif(releases.RELEASE < (0, 36), reason="this release aligns no prefill")
+def test_batch_invariant_recurrent_layers_never_resume_on_a_single_token(start_engine):
+    layer = releases.recurrent(
+        prefill_chunk_alignment=16, num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=16
+    )
+    options = {"settings": {"chunk_tokens": 0}, **OWN_CACHE}
+    start_engine((layer, FULL), **options).hit(prompt_of(0, 49))
+
+    def hit(tokens):
+        return start_engine((layer, FULL), role="kv_consumer", **options).hit(prompt_of(0, tokens))
+
+    assert [hit(49), hit(50)] == [0, 48]
+
+
 def test_only_the_windows_of_resume_points_leave_the_gpu(start_engine):
     """Failure case 49."""
     tokens = 20_000

@@ -15,7 +15,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm.v1.request import Request, RequestStatus
@@ -110,8 +109,8 @@ class Engine:
             config.cache_config.mamba_cache_mode = "align"
         self._depth = config.max_concurrent_batches
 
-        caches = _plan(config, layers)
-        sizes = kv_cache_utils.resolve_kv_cache_block_sizes(caches[0], config)
+        whole_cache, caches = _plan(config, layers)
+        sizes = kv_cache_utils.resolve_kv_cache_block_sizes(whole_cache, config)
         self.ranks, self.models = [], []
         for rank, cache in enumerate(caches):
             kernel_blocks = [
@@ -129,7 +128,7 @@ class Engine:
             self.ranks.append(_start_rank(config, rank, cache, tensors, gpu_calls, socket))
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
-            kv_cache_config=kv_cache_utils.generate_scheduler_kv_cache_config(caches),
+            kv_cache_config=whole_cache,
             structured_output_manager=StructuredOutputManager(config),
             block_size=sizes[0],
             hash_block_size=sizes[1],
@@ -256,17 +255,18 @@ class Engine:
         model.prepare(plan.new_block_ids_to_zero or (), plan.kv_cache_block_copies or ())
         with nullcontext() if self.full_graph else set_forward_context({}, rank.vllm_config):
             rank.pre_forward(received)
-            return model.forward(work, before_layer)
+            wrong = model.forward(work, before_layer)
+        model.export_states(work, getattr(plan, "mamba_prefill_checkpoints", None) or {})
+        return wrong
 
 
 def _plan(config, layers):
-    """One KVCacheConfig for each rank. A later pipeline stage has the last layer alone."""
+    """A later pipeline stage has the last layer alone."""
     parallel = config.parallel_config
     named = [(f"model.layers.{i}.attn", layer) for i, layer in enumerate(layers)]
     stages = [named] if parallel.pipeline_parallel_size == 1 else [named[:-1], named[-1:]]
     ranks = [dict(stage) for stage in stages for _ in range(parallel.tensor_parallel_size)]
-    groups = planning.get_global_kv_cache_groups(config, ranks)
-    return planning.get_kv_cache_configs(config, ranks, [1 << 30] * len(ranks), groups)
+    return releases.plan_caches(config, ranks)
 
 
 def _start_rank(config, rank, cache, tensors, gpu_calls, socket):
@@ -276,7 +276,7 @@ def _start_rank(config, rank, cache, tensors, gpu_calls, socket):
         config.kv_transfer_config.kv_connector_extra_config["socket"] = socket
     connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
     kv_transfer_state._KV_CONNECTOR_AGENT = connector
-    runner_side = releases.runner_side(config, tensors, gpu_calls)
+    runner_side = releases.runner_side(config, cache, tensors, gpu_calls)
     kv_transfer_state._KV_CONNECTOR_AGENT = None
     if hasattr(connector, "on_kv_cache_ready"):
         connector.on_kv_cache_ready()

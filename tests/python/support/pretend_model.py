@@ -59,6 +59,15 @@ class PretendModel:
                 pages[written_places] = self._kv(name, digests[request][written])
         return wrong
 
+    def export_states(self, work, checkpoints):
+        """Writes the recurrent states that vLLM wants from the middle of a prefill."""
+        for group, requests in checkpoints.items():
+            for request, (offset, block) in requests.items():
+                tokens, start, _ = work[request]
+                digest = _prefix_digests(tokens[: start + offset])[-1:]
+                for name in self._groups[group].layer_names:
+                    self._pages[name][block, 0, :, 0] = self._kv(name, digest)[0]
+
     def spoil(self, tokens, start, tables):
         """Makes the KV of these tokens wrong, as a wrong input on any rank would."""
         for name, pages in self._pages.items():

@@ -5,6 +5,8 @@ from importlib.metadata import version
 
 import torch
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_planning as planning
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector as gpu_runner
@@ -53,10 +55,10 @@ def latent():
     return managers.FullAttentionManager.layer_config(spec) if HAS_MANAGERS else spec
 
 
-def recurrent(cached=True):
+def recurrent(cached=True, **params):
     if HAS_MANAGERS:
         spec = specs.MambaSpec(**_STATE)
-        return managers.MambaManager.layer_config(spec, enable_prefix_caching=cached)
+        return managers.MambaManager.layer_config(spec, enable_prefix_caching=cached, **params)
     return specs.MambaSpec(**_STATE, mamba_cache_mode="align" if cached else "none")
 
 
@@ -69,6 +71,16 @@ def params_of(group):
     return {name: value for name, value in params.items() if value is not None}, spec.block_size
 
 
+def plan_caches(config, ranks):
+    """The scheduler's KVCacheConfig, and one for each rank, given the layers of each."""
+    groups = planning.get_global_kv_cache_groups(config, ranks)
+    arguments = config, ranks, [1 << 30] * len(ranks), groups
+    if RELEASE >= (0, 36):
+        return planning.plan_kv_cache(*arguments)
+    caches = planning.get_kv_cache_configs(*arguments)
+    return kv_cache_utils.generate_scheduler_kv_cache_config(caches), caches
+
+
 def has_work(scheduler):
     return scheduler.should_schedule() if RELEASE >= (0, 35) else scheduler.has_requests()
 
@@ -79,8 +91,10 @@ def output_of(sampled):
     return ModelRunnerOutput(list(sampled), sampled_token_ids=list(sampled.values()), **index)
 
 
-def runner_side(config, tensors, gpu_calls):
+def runner_side(config, cache, tensors, gpu_calls):
     """What a model runner calls the connector through."""
+    if gpu_calls and RELEASE >= (0, 36):
+        return gpu_runner.ActiveKVConnector(config, cache, tensors, output_copy_stream=None)
     if gpu_calls or RELEASE < (0, 34):
         return gpu_runner.ActiveKVConnector(config, tensors)
     from vllm.v1.worker.cpu import kv_connector as cpu_runner

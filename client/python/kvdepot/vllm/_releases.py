@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
 
-OLDEST, NEWEST = (0, 33), (0, 35)
+OLDEST, NEWEST = (0, 33), (0, 36)
 
 VERSION = version("vllm")
 _RELEASE = tuple(int(number) for number in re.findall(r"\d+", VERSION)[:2])
@@ -42,6 +43,18 @@ def unsettled_tokens(config: VllmConfig) -> int:
     if _RELEASE >= (0, 35):
         return config.num_reprefillable_tokens
     return max(config.num_prefill_lookahead_tokens - 1, 0)
+
+
+def always_computed_tokens(cache: KVCacheConfig) -> int:
+    """The last tokens of a prompt, which are never loaded.
+
+    One gives the logits. Batch-invariant recurrent layers need two, since a single token would run
+    on the kernels for decoding, which round differently.
+    """
+    params = (group.manager_config.params for group in cache.kv_cache_groups)
+    if _RELEASE >= (0, 36) and any(getattr(it, "prefill_chunk_alignment", 1) > 1 for it in params):
+        return 2
+    return 1
 
 
 def event_fields_by_block(pool: BlockPool, request: Request, starts: range) -> dict[str, list[Any]]:

@@ -38,7 +38,7 @@ class Retention:
         if (envelope := request.kv_hints) is None:
             return
         leases: dict[str, float] = {}
-        for name, seconds in self._read(envelope):
+        for name, seconds in self._read(envelope, request.session_id):
             if seconds is not None:
                 leases[name] = max(seconds, leases.get(name, 0))
                 continue
@@ -60,7 +60,9 @@ class Retention:
     def forget(self, request_id: str) -> None:
         self._wanted.pop(request_id, None)
 
-    def _read(self, envelope: KvHintsEnvelope) -> Iterator[tuple[str, float | None]]:
+    def _read(
+        self, envelope: KvHintsEnvelope, session: str | None
+    ) -> Iterator[tuple[str, float | None]]:
         """Each lease's name, with its seconds, or None for a release."""
         seen = set()
         for action in envelope.actions:
@@ -69,7 +71,7 @@ class Retention:
             try:
                 _check_kind(action, envelope.protocol_version)
                 seen.add(action.action_id)
-                yield _name_of(action), _seconds_of(action)
+                yield _name_of(action, session), _seconds_of(action)
             except ValueError as error:
                 self._counts["failed_hints"] += 1
                 if str(error) != self._last_complaint:
@@ -84,10 +86,12 @@ def _check_kind(action: KvHintAction, protocol: str) -> None:
         raise ValueError(f"give protocol_version {_PROTOCOL} and action_version 1")
 
 
-def _name_of(action: KvHintAction) -> str:
+def _name_of(action: KvHintAction, session: str | None) -> str:
     name = action.payload.get("lease_id")
+    if name is None:
+        name = session
     if not isinstance(name, str) or not 1 <= len(name) <= _LONGEST_NAME:
-        raise ValueError(f"give a lease_id of 1 to {_LONGEST_NAME} characters")
+        raise ValueError(f"give a lease_id or a session_id of 1 to {_LONGEST_NAME} characters")
     return name
 
 

@@ -50,6 +50,7 @@ class Scheduler:
         self._hashes_per_chunk = self._chunk // manager.block_pool.hash_block_size
         self._has_own_cache = config.cache_config.enable_prefix_caching
         self._manager = manager
+        self._always_computed = _releases.always_computed_tokens(manager.kv_cache_config)
         self._early_tokens = _EARLY_STEPS * config.scheduler_config.max_num_batched_tokens
         self.by_layer = settings.by_layer
         self._trims_former = settings.share_across_tp  # Version 1 stored whole chunks.
@@ -279,8 +280,8 @@ class Scheduler:
         """The first chunk that may be loaded, and the end of those."""
         if _releases.skips_external_kv(tracked.request):
             return 0, 0
-        # The last token is always computed, for its logits.
-        last = min(tracked.request.num_tokens - 1, local_tokens + tracked.max_load_tokens)
+        most = tracked.request.num_tokens - self._always_computed
+        last = min(most, local_tokens + tracked.max_load_tokens)
         return local_tokens // self._chunk, min(last // self._chunk, len(tracked.keys))
 
     def _goes_by_layer(self, found: Found) -> bool:

@@ -1,9 +1,9 @@
 """vLLM's scheduler, made safe for loads that fail under a forward pass. For --scheduler-cls.
 
-vLLM has its own way to recover, `invalid_block_ids`, which cannot be used. It rewinds the
-scheduler's count of a request's tokens, but not the model runner's; it keeps the output of the
-next step in flight, and the blocks' hashes; and it refuses hybrid models. A preemption has none of
-these faults, but a connector cannot ask for one.
+vLLM has its own way to recover, `invalid_block_ids`, which cannot be used. It refuses hybrid
+models. Before 0.36 it also rewinds the scheduler's count of a request's tokens but not the model
+runner's, and keeps the output of the next step in flight. A preemption has none of these faults,
+but a connector cannot ask for one.
 """
 
 import time
