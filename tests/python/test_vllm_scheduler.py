@@ -38,6 +38,25 @@ def test_a_miss_then_a_hit_after_a_restart(start_engine, daemon):
     daemon.holds(leases=0, pending_transfers=0)
 
 
+@pytest.mark.parametrize("gpu_calls", [False, True])
+def test_a_load_runs_beside_the_forward_pass_of_its_own_step(start_engine, daemon, gpu_calls):
+    start_engine().hit(PROMPT)
+    engine = start_engine(gpu_calls=gpu_calls)
+    engine.add([1, 2], new_tokens=5)
+    request = start_loading(engine, daemon)
+    (model,) = engine.models
+    forward = model.forward
+
+    def forward_until_loaded(*arguments):
+        eventually(lambda: daemon.status()["counters"]["loaded_bytes"], seconds=10)
+        return forward(*arguments)
+
+    model.forward = forward_until_loaded
+    engine.drain()
+    engine.assert_answered(request)
+    assert engine.computed[request.request_id] == 150 - 128
+
+
 def test_partial_hits(start_engine):
     engine = start_engine()
     engine.hit(PROMPT)

@@ -216,7 +216,7 @@ class Engine:
     def _execute(self, plan):
         manager = self.scheduler.kv_cache_manager
         (jobs,) = getattr(plan.kv_connector_metadata, "metadata", [plan.kv_connector_metadata])
-        for load in jobs.loads:
+        for load in jobs.loads + jobs.pass_loads:
             written = [manager.block_pool.blocks[i] for ids in load.blocks for i in ids if i > 0]
             assert all(each.block_hash is None for each in written), "a load writes a shared block"
         work, sampled = {}, {}

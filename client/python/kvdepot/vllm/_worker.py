@@ -58,17 +58,18 @@ class Worker:
     def take_answers(self) -> Answers:
         return self._calls.take_answers()
 
-    def start_loads(self, jobs: Iterable[LoadJob]) -> ForwardPass | None:
+    def start_loads(self, jobs: Iterable[LoadJob]) -> None:
+        for job in jobs:
+            self._loads.add(job.request_id, self._load(job, by_layer=False))
+
+    def start_pass_loads(self, jobs: Iterable[PassLoadJob]) -> ForwardPass | None:
         """Returns the step's forward pass, if that has loads to wait for."""
         awaited = {}
         for job in jobs:
-            if isinstance(job, PassLoadJob):
-                load = self._load(job, by_layer=True)
-                self._pass_loads.add(job.id, load)
-                if load:
-                    awaited[job.id] = load
-            else:
-                self._loads.add(job.request_id, self._load(job, by_layer=False))
+            load = self._load(job, by_layer=True)
+            self._pass_loads.add(job.id, load)
+            if load:
+                awaited[job.id] = load
         if self._client and awaited:
             return ForwardPass(awaited, self._client.groups, self._timeout)
         return None

@@ -56,6 +56,7 @@ __all__ = ["KvdepotConnector"]
 @dataclass
 class _Jobs(KVConnectorMetadata):
     loads: list[LoadJob]
+    pass_loads: list[PassLoadJob]
     stores: list[StoreJob]
     calls: list[RemoteCall]
 
@@ -204,7 +205,9 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
         loads, stores = self._scheduler.take_jobs(scheduler_output)
-        return _Jobs(loads, stores, self._scheduler.remote.take_calls())
+        background = [load for load in loads if not isinstance(load, PassLoadJob)]
+        by_layer = [load for load in loads if isinstance(load, PassLoadJob)]
+        return _Jobs(background, by_layer, stores, self._scheduler.remote.take_calls())
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         ended = connector_output.finished_recving or ()
@@ -244,11 +247,10 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
         if report.unawaited_layers:
             self._scheduler.load_whole(f"{min(report.unawaited_layers)} did not wait for its KV")
         succeeded = {}
-        for load in jobs.loads if isinstance(jobs, _Jobs) else ():
-            if isinstance(load, PassLoadJob):
-                everywhere = report.loaded[load.id] == self._vllm_config.parallel_config.world_size
-                self._scheduler.pass_load_ended(load, everywhere)
-                succeeded[load.request_id] = everywhere
+        for load in jobs.pass_loads if isinstance(jobs, _Jobs) else ():
+            everywhere = report.loaded[load.id] == self._vllm_config.parallel_config.world_size
+            self._scheduler.pass_load_ended(load, everywhere)
+            succeeded[load.request_id] = everywhere
         return succeeded
 
     # A rank's calls.
@@ -286,9 +288,18 @@ class KvdepotConnector(KVConnectorBase_V1, SupportsHMA):
     def restore_kv_caches(self) -> None:
         self._worker.attach()
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
+        """Starts the background loads, so that they run beside this step's forward pass.
+
+        They follow what is on the stream by now: the earlier steps, and the zeroing and copying of
+        new blocks. vLLM calls `start_load_kv` for them only after it has launched the pass.
+        """
+        super().bind_connector_metadata(connector_metadata)
         self._worker.start_calls(self._jobs().calls)
-        self._pass = self._worker.start_loads(self._jobs().loads)
+        self._worker.start_loads(self._jobs().loads)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._pass = self._worker.start_pass_loads(self._jobs().pass_loads)
         # A full CUDA graph is replayed without this, and calls no layer's hook. Waiting here spares
         # all other steps the piecewise graphs that `requires_piecewise_for_cudagraph` would force.
         if self._pass and forward_context.attn_metadata is None:
