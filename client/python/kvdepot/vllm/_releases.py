@@ -51,10 +51,10 @@ def always_computed_tokens(cache: KVCacheConfig) -> int:
     One gives the logits. Batch-invariant recurrent layers need two, since a single token would run
     on the kernels for decoding, which round differently.
     """
+    if _RELEASE < (0, 36):
+        return 1
     params = (group.manager_config.params for group in cache.kv_cache_groups)
-    if _RELEASE >= (0, 36) and any(getattr(it, "prefill_chunk_alignment", 1) > 1 for it in params):
-        return 2
-    return 1
+    return 2 if any(getattr(each, "prefill_chunk_alignment", 1) > 1 for each in params) else 1
 
 
 def event_fields_by_block(pool: BlockPool, request: Request, starts: range) -> dict[str, list[Any]]:
