@@ -16,9 +16,11 @@ class TiersFolders : public LowerTierTest {
   static std::string Disk(const std::string& folders, int mebibytes = 8) {
     return fmt::format("disk: {{path: [{}], size: {}MiB}}\n", folders, mebibytes);
   }
+  // They reach the disk in this order. A flush alone would write what is left in reverse.
   void StorePrompts(uint64_t first, uint64_t end, const std::string& tenant = "") {
     Worker worker = NewWorkerOf(tenant);
     for (uint64_t prompt = first; prompt < end; ++prompt) worker.Store(PromptKeys(prompt, kLength));
+    Settle();
     Flush();
   }
   // How many hit. None may hit in part.
