@@ -44,4 +44,9 @@ void EventFeed::Add(const Event& event) {
   ring_[added_++ % kCapacity] = event;
 }
 
+uint64_t EventFeed::added() const {
+  const absl::MutexLock lock(&mutex_);
+  return added_;
+}
+
 }  // namespace kvdepot::cache

@@ -51,6 +51,8 @@ class EventFeed {
 
     // The batch is empty if nothing has come in time.
     Batch Next(size_t most, absl::Duration timeout);
+    // The feed's `added()` as of the last event that it has got or lost.
+    uint64_t position() const { return next_; }
 
    private:
     bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(feed_.mutex_) { return next_ < feed_.added_; }
@@ -63,11 +65,12 @@ class EventFeed {
   void Add(Event::Kind kind, const Object& object) {
     if (readers_ > 0) Add(Event::Of(kind, object));
   }
+  uint64_t added() const;
 
  private:
   std::atomic<size_t> readers_ = 0;
 
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
   std::vector<Event> ring_ ABSL_GUARDED_BY(mutex_);  // Empty until the first reader comes.
   uint64_t added_ ABSL_GUARDED_BY(mutex_) = 0;
 };

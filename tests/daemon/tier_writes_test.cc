@@ -198,6 +198,7 @@ TEST_P(TiersWrites, WhatATierIsTooSlowForIsCountedAndWhatItGetsCanHit) {
   Worker worker = NewWorker();
   server_->process().Signal(SIGSTOP);
   for (uint64_t prompt = 0; prompt < 20; ++prompt) worker.Store(PromptKeys(prompt, 16));
+  EXPECT_EQ(TierState().offered_objects(), 320);  // Though the first write has not ended.
   server_->process().Signal(SIGCONT);
   Settle();
   const v1::TierStatus tier = TierState();

@@ -48,17 +48,9 @@ class LowerTierTest : public OperatorTest {
         << settings;
     Restart(signal);
   }
-  // Waits until write-behind has dealt with all that has been stored.
-  // Renewed ancestors count as offered too, so that count must also have stopped rising.
+  // Waits until write-behind has dealt with all that has been offered.
   void Settle() const {
-    ASSERT_TRUE(Eventually([&] {
-      const v1::GetStatusResponse status = Status();
-      const uint64_t offered = status.tiers(0).offered_objects();
-      const uint64_t stored = status.counters().stored_bytes() / kSmallModel.block_bytes();
-      if (status.tiers(0).queued_objects() > 0 || offered < stored) return false;
-      absl::SleepFor(absl::Milliseconds(30));
-      return TierState().offered_objects() == offered;
-    }));
+    ASSERT_TRUE(Eventually([&] { return TierState().queued_objects() == 0; }));
   }
   void Flush() const { ASSERT_THAT(Cli({"flush"}), Exits(0, "Flushed")); }
   v1::TierStatus TierState(int tier = 0) const { return Status().tiers(tier); }

@@ -16,9 +16,11 @@ LowerTier::LowerTier(std::unique_ptr<tiers::Tier> tier, bool shared, cache::Cach
                      const PurgeLog& log, uint64_t batch_bytes)
     : tier_(std::move(tier)),
       shared_(shared),
+      feed_(cache.offers()),
       generations_(*tier_, cache, log),
       offers_(cache.offers()),
       writer_(*tier_, generations_, cache, shared, batch_bytes),
+      counted_up_to_(offers_.position()),
       write_thread_([this] { WriteBehind(); }) {}
 
 std::vector<bool> LowerTier::Read(std::span<const tiers::Record> records, absl::Time deadline) {
@@ -41,7 +43,7 @@ void LowerTier::WriteBehind() {
     TakeOffers(writer_.idle() ? kLongestWait : absl::ZeroDuration());
     if (writer_.idle()) continue;
     writer_.WriteBatch(absl::Now() + kLongestWrite);
-    TakeOffers(absl::ZeroDuration());  // What came during the write must count as queued.
+    PublishCounts();
   }
 }
 
@@ -60,6 +62,7 @@ void LowerTier::PublishCounts() {
   const WriteCounts counts = writer_.counts();
   const absl::MutexLock lock(&counts_mutex_);
   counts_ = counts;
+  counted_up_to_ = offers_.position();
 }
 
 LowerTier::Report LowerTier::GetReport() const {
@@ -67,6 +70,9 @@ LowerTier::Report LowerTier::GetReport() const {
   {
     const absl::MutexLock lock(&counts_mutex_);
     report.writes = counts_;
+    const uint64_t still_in_feed = feed_.added() - counted_up_to_;
+    report.writes.offered += still_in_feed;
+    report.writes.queued += still_in_feed;
   }
   report.reachable = report.reachable && generations_.up();
   return report;

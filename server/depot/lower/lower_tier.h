@@ -10,9 +10,8 @@
 
 namespace kvdepot::depot {
 
-// One tier below the host pool, with a thread for write-behind. It
-// is offered what is stored, and again what is hit, so that it forgets the least recently used.
-// Thread-safe.
+// One tier below the host pool, with a thread for write-behind. It is offered what is stored, and
+// again what is hit, so that it forgets the least recently used. Thread-safe.
 class LowerTier {
  public:
   struct Report : tiers::Tier::Report {
@@ -50,6 +49,7 @@ class LowerTier {
 
   const std::unique_ptr<tiers::Tier> tier_;
   const bool shared_;
+  const cache::EventFeed& feed_;
   Generations generations_;
   std::atomic<uint64_t> hit_tokens_ = 0;
   ReadRate read_rate_;
@@ -61,7 +61,8 @@ class LowerTier {
   WriteCounts at_last_flush_ ABSL_GUARDED_BY(writer_mutex_);
 
   mutable absl::Mutex counts_mutex_;
-  WriteCounts counts_ ABSL_GUARDED_BY(counts_mutex_);  // As of the last batch.
+  WriteCounts counts_ ABSL_GUARDED_BY(counts_mutex_);      // As of the last batch.
+  uint64_t counted_up_to_ ABSL_GUARDED_BY(counts_mutex_);  // A position in the feed.
 
   absl::Notification stopping_;
   std::jthread write_thread_;

@@ -106,9 +106,10 @@ PrefixWriter::PrefixWriter(tiers::Tier& tier, const Generations& generations, ca
       batch_bytes_(batch_bytes) {}
 
 void PrefixWriter::Offer(const cache::EventFeed::Batch& offers) {
-  counts_.offered += offers.lost;
+  counts_.offered += offers.lost + offers.events.size();
   for (const cache::Event& event : offers.events) {
-    if (backlog_.Add(event, event.is_wanted ? Backlog::kHit : Backlog::kStored)) ++counts_.offered;
+    if (!backlog_.Add(event, event.is_wanted ? Backlog::kHit : Backlog::kStored))
+      ++counts_[Fate::kPresent];
   }
   const uint64_t lost = offers.lost + backlog_.Trim();
   counts_[Fate::kQueueFull] += lost;
