@@ -19,8 +19,10 @@ struct Tiling {
 // A small copy lasts as long as its launch and one thread: few parameters, and one word each.
 using Quick = Tiling<128, 1, 2>;
 // A large one needs many loads in flight. 32 strips take about 4 KiB of parameters.
-using Bulk = Tiling<128, 4, 32>;
+using Bulk = Tiling<128, 3, 32>;
 constexpr uint64_t kLargestQuickWords = 1 << 16;
+// A copy of one strip has no strip to choose. Two words each then suit every size.
+using Single = Tiling<128, 2, 1>;
 
 struct CountedStrip {
   Strip strip;
@@ -44,56 +46,71 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   constexpr bool kScatter = kDirection == Direction::kScatter;
   using Source = std::conditional_t<kScatter, typename Codec::Packed, typename Codec::Paged>;
   // The strips take turns, so that the parts of a row move at about the same time.
-  const auto& [strip, words_per_row, words_per_run, spacing] = p.strips[blockIdx.x % p.strip_count];
-  const uint32_t turn = blockIdx.x / p.strip_count;
-  if (turn % spacing != 0) return;
+  constexpr bool kTakesTurns = Tiles::kStrips > 1;
+  const auto& [strip, words_per_row, words_per_run, spacing] =
+      p.strips[kTakesTurns ? blockIdx.x % p.strip_count : 0];
+  uint32_t tile = blockIdx.x;
+  if constexpr (kTakesTurns) {
+    const uint32_t turn = blockIdx.x / p.strip_count;
+    if (turn % spacing != 0) return;
+    tile = turn / spacing;
+  }
 
-  // Each step is taken for all of the thread's words before the next, so their loads overlap.
+  // Each step is taken for all of the thread's words before the next, so their loads overlap. No
+  // step uses what it loads: the GPU waits for loads in groups, which would put them in series.
   struct {
-    int64_t slot = -1;
+    uint32_t row;
     uint32_t run;
     uint32_t column;
     std::byte* packed;
+    int64_t slot = -1;
+    std::byte* paged;  // Null if the row is skipped.
     float scale = 1;
     Source source;
   } words[Tiles::kWords];
-  const auto paged = [&](const auto& word) {
-    return p.rows.PagedAddress(strip, word.slot, word.run) +
-           word.column * sizeof(typename Codec::Paged);
-  };
 
-  uint32_t number = turn / spacing * Tiles::kThreads * Tiles::kWords + threadIdx.x;
+  uint32_t number = tile * Tiles::kThreads * Tiles::kWords + threadIdx.x;
 #pragma unroll
   for (uint32_t i = 0; i < Tiles::kWords; ++i) {
     auto& word = words[i];
-    const uint32_t row = p.first_row + number / words_per_row;
+    word.row = p.first_row + number / words_per_row;
     word.run = number % words_per_row / words_per_run;
     word.column = number % words_per_row % words_per_run;
-    const uint32_t chunk = row / p.rows.rows_per_chunk;
-    const bool even = Codec::kScaled || row >= p.rows.count;
-    word.packed = p.packed + (even ? chunk * p.rows.chunk_stride : p.rows.ChunkOffset(chunk)) +
-                  p.rows.OffsetInChunk(strip, row, word.run) +
+    const uint32_t chunk = std::min(word.row, p.rows.count - 1) / p.rows.rows_per_chunk;
+    word.packed = p.packed +
+                  (Codec::kScaled ? chunk * p.rows.chunk_stride : p.rows.ChunkOffset(chunk)) +
+                  p.rows.OffsetInChunk(strip, word.row, word.run) +
                   word.column * sizeof(typename Codec::Packed);
-    if (row < p.rows.count) {
-      word.slot = p.rows.slots[row];
-      if constexpr (kScatter) word.source = Source::Load(word.packed);
-      if constexpr (Codec::kScaled) word.scale = strip.scales[word.run * strip.scale_stride];
-    }
     number += Tiles::kThreads;
+  }
+#pragma unroll
+  for (uint32_t i = 0; i < Tiles::kWords; ++i) {
+    auto& word = words[i];
+    if (word.row >= p.rows.count) continue;
+    word.slot = p.rows.slots[word.row];
+    if constexpr (kScatter) word.source = Source::Load(word.packed);
+    if constexpr (Codec::kScaled) word.scale = strip.scales[word.run * strip.scale_stride];
+  }
+#pragma unroll
+  for (uint32_t i = 0; i < Tiles::kWords; ++i) {
+    auto& word = words[i];
+    word.paged = p.rows.Skips(word.slot) ? nullptr
+                                         : p.rows.PagedAddress(strip, word.slot, word.run) +
+                                               word.column * sizeof(typename Codec::Paged);
   }
   if constexpr (!kScatter) {
 #pragma unroll
     for (uint32_t i = 0; i < Tiles::kWords; ++i) {
       auto& word = words[i];
-      if (!p.rows.Skips(word.slot)) word.source = Source::Load(paged(word));
+      if (word.paged != nullptr) word.source = Source::Load(word.paged);
     }
   }
 #pragma unroll
   for (uint32_t i = 0; i < Tiles::kWords; ++i) {
     const auto& word = words[i];
-    if (p.rows.Skips(word.slot)) continue;
+    if (word.paged == nullptr) continue;
     if constexpr (kScatter) {
-      Codec::Encode(word.source, word.scale).Store(paged(word));
+      Codec::Encode(word.source, word.scale).Store(word.paged);
     } else {
       Codec::Decode(word.source, word.scale).Store(word.packed);
     }
@@ -134,6 +151,12 @@ cudaError_t Launch(const PagedCopy& copy, cudaStream_t stream) {
   for (const Strip& strip : copy.strips) {
     row_words =
         std::max(row_words, uint64_t{strip.runs} * strip.run_bytes / sizeof(typename Codec::Paged));
+  }
+  // Only the usual codec gets a third kernel, as each one adds to the time of the build.
+  if constexpr (std::is_same_v<Codec, RawCodec<16>>) {
+    if (copy.strips.size() == Single::kStrips) {
+      return LaunchTiles<kDirection, Codec, Single>(copy, row_words, stream);
+    }
   }
   return copy.strips.size() <= Quick::kStrips && row_words * copy.rows.count <= kLargestQuickWords
              ? LaunchTiles<kDirection, Codec, Quick>(copy, row_words, stream)
