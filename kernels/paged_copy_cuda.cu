@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(Tiles::kThreads)
     tile = turn / spacing;
   }
 
-  // Each step is taken for all of the thread's words before the next, so their loads overlap. No
-  // step uses what it loads: the GPU waits for loads in groups, which would put them in series.
+  // Each step is taken for all of the thread's words before the next, so their loads overlap. Do
+  // not merge steps: a wait for one load can be a wait for others too, which puts them in series.
   struct {
     uint32_t row;
     uint32_t run;
