@@ -26,7 +26,8 @@ using harness::Process;
 
 constexpr absl::Duration kHang = absl::Seconds(60);
 
-// The daemon is restarted only in the first two thirds, so that the last can show a leak.
+// The daemon is restarted only in the first half. The last one has time to warm up, and its memory
+// in the last third can then show a leak.
 class Chaos {
  public:
   explicit Chaos(const SoakOptions& options)
@@ -40,10 +41,9 @@ class Chaos {
       absl::SleepFor(absl::Milliseconds(10));
       Thaw(absl::Now());
       verdict = CheckAlive();
-      const bool settled = Share(watch) >= 2.0 / 3;
-      if (settled) Sample();
+      if (Share(watch) >= 2.0 / 3) Sample();
       if (!verdict.ok() || absl::Now() < next_fault) continue;
-      verdict = Harm(/*may_restart=*/!settled);
+      verdict = Harm(/*may_restart=*/Share(watch) < 0.5);
       // A GPU's processes take seconds to start.
       next_fault = absl::Now() + absl::Milliseconds(Below(on_gpu_ ? 1600 : 1000));
     }
