@@ -31,10 +31,7 @@ absl::Duration Queue::Step(const Copier::Wake& wake) {
   if (const Clock::time_point now = Clock::now(); now < paused_until_) {
     return absl::FromChrono(paused_until_ - now);
   }
-  // Starting a piece can take as long as copying one, so a worker that waits hears of an end first.
-  const bool has_news =
-      !flights_.empty() && flights_.front().piece.awaited && copier_->OldestHasEnded();
-  if (!has_news && StartPiece(wake)) return absl::ZeroDuration();
+  if (StartPiece(wake)) return absl::ZeroDuration();
   if (copier_->OldestHasEnded()) {
     EndOldestPiece();
     return absl::ZeroDuration();

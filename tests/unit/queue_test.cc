@@ -34,7 +34,7 @@ void RunToEnd(transfer::Queue& queue) {
 }
 
 // Logs its letter for each piece, and the capital when it finishes.
-class LoggingJob : public transfer::Job {
+class LoggingJob final : public transfer::Job {
  public:
   LoggingJob(char letter, uint64_t owner, int pieces, std::string& log, uint64_t cost = kMiB)
       : letter_(letter), owner_(owner), cost_(cost), pieces_(pieces), log_(log) {}
@@ -109,31 +109,6 @@ TEST(FaultsQueue, AShortLoadOvertakesALongOneButCannotStarveIt) {
 
 TEST(FaultsQueue, AFailedPieceEndsOnlyItsJobAndOnlyOnceTheRestHasDrained) {
   EXPECT_EQ(LogOf(Order::kArrival, {{'a', 1, 5}, {'b', 1, 1}, {'c', 2, 2}}, 1), "aacAbcBC");
-}
-
-// A load by layer, which also logs a dot when it learns that a piece has ended.
-class AwaitedJob final : public LoggingJob {
- public:
-  AwaitedJob(int pieces, std::string& log) : LoggingJob('a', 1, pieces, log), log_(log) {}
-
-  transfer::Piece NextPiece(uint64_t max_cost) override {
-    return {.cost = LoggingJob::NextPiece(max_cost).cost, .awaited = true};
-  }
-  void PieceEnded(const transfer::Piece& piece, const absl::Status& status) override {
-    LoggingJob::PieceEnded(piece, status);
-    log_ += '.';
-  }
-
- private:
-  std::string& log_;
-};
-
-TEST(FaultsQueue, AnAwaitedPiecesEndIsReportedBeforeTheNextPieceStarts) {
-  std::string log;
-  transfer::Queue queue(std::make_unique<ScriptedCopier>(), Order::kShortestFirst);
-  queue.Add(std::make_shared<AwaitedJob>(3, log));
-  RunToEnd(queue);
-  EXPECT_EQ(log, "a.a.a.A");
 }
 
 TEST(FaultsQueue, StoresTrickleWhileThereAreLoadsButDoEnd) {
