@@ -1,5 +1,7 @@
 #include "server/depot/load.h"
 
+#include <cmath>
+
 #include "common/status.h"
 
 namespace kvdepot::depot {
@@ -10,8 +12,20 @@ using transfer::Route;
 constexpr size_t kChunksFoundAtOnce = 32;
 // Thinner layers share a pass, which would otherwise take longer to start than to copy.
 constexpr uint64_t kSmallestPassBytes = kMiB;
+// Turning to another chunk takes about as long as copying this much of it.
+constexpr double kChunkOverheadBytes = 24 * kKiB;
 
 }  // namespace
+
+// Each pass pays the overhead of every chunk again, but the worker is idle during the first pass.
+// The sum of the two is least when they are equal.
+uint32_t LayersInPass(uint32_t layers, size_t chunks, uint64_t bytes) {
+  if (bytes <= kSmallestPassBytes) return layers;
+  const auto fewest = static_cast<uint32_t>((kSmallestPassBytes * layers - 1) / bytes + 1);
+  const double passes =
+      std::sqrt(static_cast<double>(bytes) / (static_cast<double>(chunks) * kChunkOverheadBytes));
+  return std::max(fewest, static_cast<uint32_t>(layers / std::max(passes, 1.0)));
+}
 
 Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, bool by_layer,
            cache::Cache& cache, Counters& counters, LoadCallback done)
@@ -26,10 +40,7 @@ Load::Load(std::shared_ptr<Attachment> attachment, Transfer transfer, bool by_la
     layers_ = std::max(layers_, group.layers.back() + 1);
     remaining_bytes_ += keys().size() * group.object_bytes();
   }
-  layers_in_pass_ = layers_;
-  if (by_layer_ && remaining_bytes_ > kSmallestPassBytes) {
-    layers_in_pass_ = (kSmallestPassBytes * layers_ - 1) / remaining_bytes_ + 1;
-  }
+  layers_in_pass_ = by_layer_ ? LayersInPass(layers_, keys().size(), remaining_bytes_) : layers_;
 }
 
 void Load::OnAdmitted() {

@@ -7,9 +7,12 @@
 
 namespace kvdepot::depot {
 
+// How many layers a load by layer copies in each pass over its chunks. `bytes` is the whole load's.
+uint32_t LayersInPass(uint32_t layers, size_t chunks, uint64_t bytes);
+
 // Copies cached objects into a worker's pages, in passes over the chunks: one pass with all layers,
-// or one for each layer. It takes the objects from its lease. Any others are looked up a few at a
-// time, while earlier ones are being copied.
+// or one for every few layers. It takes the objects from its lease. Any others are looked up a few
+// at a time, while earlier ones are being copied.
 class Load final : public Operation {
  public:
   Load(std::shared_ptr<Attachment> attachment, Transfer transfer, bool by_layer,

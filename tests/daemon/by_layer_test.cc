@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "server/depot/load.h"
 #include "tests/support/hybrid_worker.h"
 #include "tests/support/plausible_kv.h"
 #include "tests/support/raw_client.h"
@@ -9,26 +10,27 @@
 namespace kvdepot::test {
 namespace {
 
-std::vector<std::byte> LayerOf(Worker& worker, size_t layer) {
+std::vector<std::byte> LayerOf(Worker& worker, const ModelShape& shape, size_t layer) {
   harness::WorkerMemory& memory = worker.kv().memory();
-  std::vector<std::byte> bytes(memory.bytes().size() / kLargeModel.layers);
+  std::vector<std::byte> bytes(memory.bytes().size() / shape.layers);
   Must(memory.Read(layer * bytes.size(), bytes));
   return bytes;
 }
 
 class FaultsByLayer : public DaemonTest {
  protected:
-  void ExpectEachLayerWholeWhenAnnounced(Worker& worker, Worker& expected) {
+  void ExpectEachLayerWholeWhenAnnounced(const ModelShape& shape, Worker& worker,
+                                         Worker& expected) {
     worker.Store(keys_);
     Must(expected.Fill(keys_, blocks_));
-    for (const uint32_t layer : {0U, 1U, 7U, kLargeModel.layers - 1}) {
+    for (const uint32_t layer : {0U, 1U, 2U, 7U, 11U, shape.layers - 1}) {
       Must(worker.kv().Poison());
       const Operation load = Load(worker);
       ASSERT_TRUE(load.WaitForLayer(layer));
       FreezeDaemon();
-      EXPECT_TRUE(LayerOf(worker, layer) == LayerOf(expected, layer)) << layer;
+      EXPECT_TRUE(LayerOf(worker, shape, layer) == LayerOf(expected, shape, layer)) << layer;
       ThawDaemon();
-      EXPECT_EQ(load.Wait().bytes, keys_.size() * kLargeModel.block_bytes());
+      EXPECT_EQ(load.Wait().bytes, keys_.size() * shape.block_bytes());
       EXPECT_OK(worker.Verify(keys_, blocks_));
     }
   }
@@ -58,7 +60,16 @@ TEST_P(FaultsByLayer, ALayerIsWholeWhenItIsAnnounced) {
   StartDaemon("128MiB");
   Worker worker = NewWorker(kLargeModel, 100);
   Worker expected(Backend::kCpu, kLargeModel, 100);
-  ExpectEachLayerWholeWhenAnnounced(worker, expected);
+  ExpectEachLayerWholeWhenAnnounced(kLargeModel, worker, expected);
+}
+
+TEST_P(FaultsByLayer, AlsoWhenThinLayersSharePassesAndTheLastPassIsShort) {
+  constexpr ModelShape kThin{.layers = 41, .heads = 1};
+  ASSERT_EQ(depot::LayersInPass(kThin.layers, 96, 96 * kThin.block_bytes()), 11);
+  StartDaemon("128MiB");
+  Worker worker = NewWorker(kThin, 100);
+  Worker expected(Backend::kCpu, kThin, 100);
+  ExpectEachLayerWholeWhenAnnounced(kThin, worker, expected);
 }
 
 TEST_P(FaultsByLayer, AlsoFromCodedObjectsAndTheGpuCache) {
@@ -67,7 +78,7 @@ TEST_P(FaultsByLayer, AlsoFromCodedObjectsAndTheGpuCache) {
   Worker expected(Backend::kCpu, kLargeModel, 100);
   const auto sample = PlausibleKv(3 * kLargeModel.block_bytes(), 1);
   for (Worker* each : {&worker, &expected}) Must(each->kv().UseSample(sample));
-  ExpectEachLayerWholeWhenAnnounced(worker, expected);
+  ExpectEachLayerWholeWhenAnnounced(kLargeModel, worker, expected);
 }
 
 TEST_P(FaultsByLayer, GroupsAndWindowsAreExact) {
@@ -134,6 +145,15 @@ TEST_P(FaultsByLayer, ItNeedsAControlEntry) {
   request.set_by_layer(true);
   EXPECT_THAT(raw.Call(&v1::Cache::Stub::Load, request),
               FailsWith(StatusCode::kInvalidArgument, "set transfer.control"));
+}
+
+TEST(FaultsLayersInPass, SmallerPagesShareLongerPasses) {
+  EXPECT_EQ(depot::LayersInPass(32, 128, kGiB), 1);         // Llama-3.1-8B, in blocks of 64 tokens.
+  EXPECT_EQ(depot::LayersInPass(32, 256, kGiB), 2);         // In blocks of 32.
+  EXPECT_EQ(depot::LayersInPass(80, 512, 320 * kMiB), 15);  // One rank of 70B, in blocks of 16.
+  EXPECT_EQ(depot::LayersInPass(32, 1, 8 * kMiB), 4);       // A pass has at least 1 MiB.
+  EXPECT_EQ(depot::LayersInPass(4, 4096, 4 * kMiB), 4);
+  EXPECT_EQ(depot::LayersInPass(4, 0, 0), 4);
 }
 
 }  // namespace
