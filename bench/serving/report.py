@@ -57,7 +57,7 @@ def _table(shape: ShapeResults, row: Row) -> Iterator[str]:
             cells.append(row.median(system, "loaded_bytes_per_s") / pcie)
         spread = f"{min(values):.2f}-{max(values):.2f}"
         lead = f"{row.lead(system, rival):.3f}" if rival else ""
-        line = f"{system:26}{row.median(system):>10.2f}{spread:>20}{lead:>7}"
+        line = f"{system:26}{row.median(system):>10.2f} {spread:>19}{lead:>7}"
         yield line + "".join(f"{cell:>12.3f}" for cell in cells)
 
 
